@@ -1,0 +1,18 @@
+"""The errors and warnings that gemmsmith adds to Python's own."""
+
+
+class EpilogueError(RuntimeError):
+    """An epilogue does something that no kernel can do, such as branch on a tensor's value."""
+
+
+class FusionWarning(UserWarning):
+    """Part of an epilogue runs as PyTorch ops, outside the kernel."""
+
+
+class RetraceWarning(UserWarning):
+    """What an epilogue reads cannot be proved, so it is traced on every call."""
+
+
+# Tracebacks, pickles and `-W error::gemmsmith.FusionWarning` use the public name.
+for _public in (EpilogueError, FusionWarning, RetraceWarning):
+    _public.__module__ = "gemmsmith"
