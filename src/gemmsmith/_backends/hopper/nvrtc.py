@@ -6,13 +6,9 @@ import re
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from gemmsmith import _cache
+import torch
 
-MISSING = (
-    "Compiling a Hopper kernel needs NVRTC and cuda-bindings, and one of them is not installed. A CUDA build of "
-    "PyTorch for Linux brings both; beside a CPU build, run: pip install 'cuda-bindings==13.*' "
-    "'nvidia-cuda-nvrtc==13.0.*'"
-)
+from gemmsmith import _cache
 
 _FLAGS = ("--gpu-architecture=sm_90a", "-std=c++20", "--ptxas-options=-v")
 _COMMENT_LINE = re.compile(r"^[ \t]*//.*\n?", re.MULTILINE)
@@ -40,11 +36,18 @@ def version() -> tuple[int, int] | None:
     return major, minor
 
 
+def install_command() -> str:
+    """The command that installs a compiler to suit this build of PyTorch."""
+    if (torch.version.cuda or "").startswith("12."):
+        return "pip install 'cuda-bindings==12.*' nvidia-cuda-nvrtc-cu12"
+    return "pip install 'cuda-bindings==13.*' 'nvidia-cuda-nvrtc==13.0.*'"
+
+
 def build(source: str) -> Binary:
     """Compiles `source`, which includes no header, or finds it compiled in the cache."""
     compiler = version()
     if compiler is None:
-        raise RuntimeError(MISSING)
+        raise RuntimeError(f"Hopper kernels need NVRTC and cuda-bindings. To install them: {install_command()}")
     # From 12.9 NVRTC has a cache of its own, kept by the driver. It initialises CUDA to reach it, which breaks a later
     # fork, and a hit skips ptxas, whose log we read.
     flags = (*_FLAGS, "--no-cache") if compiler >= (12, 9) else _FLAGS
@@ -64,7 +67,7 @@ def _call(name: str, *args: object) -> list[Any]:
     status, *values = getattr(_bindings(), name)(*args)
     if status:
         raise RuntimeError(f"{name} failed with {status.name}")
-    return values
+    return list(values)
 
 
 def _output(program: object, kind: str) -> bytes:
