@@ -1,0 +1,168 @@
+"""Races gemmsmith against eager PyTorch and torch.compile, after checking every result."""
+
+import argparse
+import contextlib
+import os
+import re
+import sys
+import textwrap
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+
+from gemmsmith._cli import accuracy, chart, machine, options, results, timing
+from gemmsmith._cli.case import Case, Inputs, Shape, product
+from gemmsmith._cli.epilogues import BUILT_IN
+from gemmsmith._cli.errors import UsageError, describe
+from gemmsmith._cli.results import BARE, COMPILED, EAGER, OURS, Benchmark, Result
+
+# Shape, epilogue and whether there is a bias.
+_GPU_CASES = (
+    (Shape(4096, 4096, 4096), "none", False),  # Llama 3 8B: attention's output
+    (Shape(4096, 6144, 4096), "none", False),  # its q, k and v
+    (Shape(4096, 28672, 4096), "swiglu", False),  # its gate and up
+    (Shape(4096, 4096, 14336), "residual", False),  # its down
+    (Shape(16384, 6144, 1024), "swiglu", False),  # Qwen3 0.6B: gate and up
+    (Shape(16384, 3072, 768), "gelu_tanh", True),  # GPT-2: up
+    (Shape(16384, 768, 3072), "residual", True),  # its down
+    (Shape(4096, 50257, 768), "none", False),  # its output head
+)
+_CPU_CASES = (
+    (Shape(256, 256, 256), "none", False),
+    (Shape(256, 1024, 128), "swiglu", False),
+    (Shape(256, 512, 128), "gelu_tanh", True),
+    (Shape(256, 128, 512), "residual", False),
+)
+_ONE_SHAPE = {"cuda": Shape(4096, 8192, 4096), "cpu": Shape(256, 512, 128)}  # for an epilogue given with no shape
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "shapes", nargs="*", type=options.shape, metavar="shape", help="MxNxK or BxMxNxK (default: real models' layers)"
+    )
+    add("-e", "--epilogue", action="append", default=[], help=f"{options.EPILOGUE_HELP}; may be repeated")
+    options.add_product_options(parser)
+    add("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)")
+    mode = parser.add_mutually_exclusive_group().add_argument
+    mode("--no-compile", action="store_true", help="leave out torch.compile, which takes most of the time")
+    mode("--max-autotune", action="store_true", help="let torch.compile tune kernels of its own; takes minutes")
+    add("--json", type=Path, metavar="FILE", help="write the results, with device, versions and method")
+    add("--chart", type=Path, metavar="FILE", help="draw the results, as .png, .svg or .pdf; needs matplotlib")
+
+
+def run(args: argparse.Namespace) -> int:
+    device = _device(args.device)
+    cases = _cases(args, device)
+    if args.chart:
+        chart.check(args.chart)
+    for path in filter(None, (args.json, args.chart)):
+        _check_writable(path)
+    mode = None if args.no_compile else "max-autotune-no-cudagraphs" if args.max_autotune else "default"
+
+    with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        found = _measure_all(cases, device, mode, args.traceback)
+    benchmark = Benchmark(device, machine.device_name(device), machine.versions(), timing.method(device), mode, found)
+
+    if any(result.times for result in found):
+        console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 120)
+        console.print(benchmark.title, "", results.table(benchmark), "", *results.notes(benchmark), sep="\n")
+        if args.json:
+            args.json.write_text(results.to_json(benchmark))
+        if args.chart:
+            chart.save(benchmark, args.chart)
+    for result in found:
+        for verdict, reasons in (("gave a WRONG result", result.wrong), ("failed", result.failed)):
+            for name, reason in reasons.items():
+                print(f"gemmsmith bench: {result.case}: {name} {verdict}: {reason}", file=sys.stderr)
+    return int(any(result.wrong or OURS not in result.times for result in found))
+
+
+def _device(name: str | None) -> torch.device:
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    if name == "cpu":
+        return torch.device(name)
+    match = re.fullmatch(r"cuda(?::([0-9]+))?", name)
+    if not match:
+        raise UsageError(f"--device {name}: expected cpu, cuda or cuda:N")
+    index, count = int(match[1] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise UsageError(f"--device {name}: PyTorch finds {count} CUDA devices; `gemmsmith doctor` says more")
+    return torch.device("cuda", index)
+
+
+def _cases(args: argparse.Namespace, device: torch.device) -> list[Case]:
+    epilogues = options.find_epilogues(args, args.epilogue or ["none"])
+    if not args.shapes and not args.epilogue:
+        defaults = _GPU_CASES if device.type == "cuda" else _CPU_CASES
+        return [options.make_case(args, shape, BUILT_IN[name], bias) for shape, name, bias in defaults]
+    shapes = args.shapes or [_ONE_SHAPE[device.type]]
+    return [options.make_case(args, shape, epilogue) for shape in shapes for epilogue in epilogues]
+
+
+def _check_writable(path: Path) -> None:
+    existed = os.path.lexists(path)
+    try:
+        path.open("a").close()
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from error
+    if not existed:
+        path.unlink()
+
+
+def _measure_all(cases: list[Case], device: torch.device, mode: str | None, reraise: bool) -> list[Result]:
+    console = Console(stderr=True)
+    columns = (BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
+    found = []
+    # With no thread of its own to redraw it, the bar cannot disturb a timing.
+    with Progress(
+        *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("", total=len(cases))
+
+        def show(step: str) -> None:
+            bar.update(task, completed=len(found), description=f"{cases[len(found)]}: {step}", refresh=True)
+
+        for case in cases:
+            try:
+                found.append(_measure(case, device, mode, show))
+            except Exception as error:  # one case that cannot run must not cost the others their results
+                if reraise:
+                    raise
+                found.append(Result(case, failed={"the case": describe(error)}))
+    return found
+
+
+def _measure(case: Case, device: torch.device, mode: str | None, show: Callable[[str], None]) -> Result:
+    show("checking")
+    torch.manual_seed(0)
+    inputs = case.inputs(device)
+    reference = accuracy.reference(case, inputs)
+    contenders: dict[str, Callable[[Inputs], Any]] = {OURS: case.fused, EAGER: case.eager}
+    faults = {name: accuracy.fault(call(inputs), reference) for name, call in contenders.items()}
+    failed = {}
+    if mode:
+        show("waiting for torch.compile")
+        try:
+            # Without a reset, the ninth case would pass the limit on recompiles, and silently run eagerly.
+            torch.compiler.reset()
+            compiled = torch.compile(case.eager, dynamic=False, mode=mode)
+            faults[COMPILED] = accuracy.fault(compiled(inputs), reference)
+            contenders[COMPILED] = compiled
+        except Exception as error:  # on a CPU it needs a C++ compiler
+            failed[COMPILED] = textwrap.shorten(describe(error), 300)
+    del reference
+
+    show("timing")
+    wrong = {name: fault for name, fault in faults.items() if fault}
+    right = {name: call for name, call in contenders.items() if name not in wrong}
+    right[BARE] = lambda inputs: product(inputs.x, inputs.weight)
+    input_sets = [inputs, *(case.inputs(device) for _ in range(timing.input_sets_needed(inputs.nbytes, device) - 1))]
+    times = timing.race(right, input_sets, device)
+    report = case.explain(inputs)
+    configs = [kernel.config for kernel in report.kernels]
+    return Result(case, times, wrong, failed, report.backend, configs, report.unfused, len(input_sets))

@@ -1,0 +1,121 @@
+"""Reports what gemmsmith finds on this machine, and how to mend what is missing."""
+
+import argparse
+import tempfile
+import textwrap
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from gemmsmith import _cache
+from gemmsmith._backends.hopper import nvrtc
+from gemmsmith._cli import accuracy, machine
+from gemmsmith._cli.case import Case, Shape
+from gemmsmith._cli.epilogues import BUILT_IN
+from gemmsmith._cli.errors import describe
+
+_HOPPER = (9, 0)
+
+
+@dataclass(frozen=True)
+class _Finding:
+    topic: str
+    text: str
+    advice: str = ""
+    problem: bool = False  # this machine does less than it could
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """The command has no options of its own."""
+
+
+def run(args: argparse.Namespace) -> int:
+    problems = []
+    for finding in _findings(args.traceback):
+        print(f"{finding.topic:<15}{'PROBLEM: ' * finding.problem}{finding.text}", flush=True)
+        for line in finding.advice.splitlines():
+            print(textwrap.indent(line, " " * 15))
+        if finding.problem:
+            problems.append(finding.topic)
+    print(f"\nTo mend: {', '.join(problems)}." if problems else "\nNo problems found.")
+    return int(bool(problems))
+
+
+def _findings(reraise: bool) -> Iterator[_Finding]:
+    versions = machine.versions()
+    gpus = [torch.device("cuda", i) for i in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
+    hoppers = [gpu for gpu in gpus if torch.cuda.get_device_capability(gpu) == _HOPPER]
+    build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"
+
+    yield _Finding("gemmsmith", str(versions["gemmsmith"]))
+    yield _Finding("Python", str(versions["python"]))
+    yield _Finding("PyTorch", f"{versions['torch']}, {build}")
+    yield _Finding("Driver", versions["driver"] or "nvidia-smi reports none")
+    for gpu in gpus:
+        major, minor = torch.cuda.get_device_capability(gpu)
+        yield _Finding("GPU", f"{gpu}: {machine.device_name(gpu)}, compute capability {major}.{minor}")
+    if not gpus:
+        yield _no_gpu(versions)
+    yield _Finding("cuda-bindings", versions["cuda-bindings"] or "not installed")
+    yield _compiler(versions, needed=bool(hoppers))
+    yield _Finding("Triton", versions["triton"] or "not installed; torch.compile needs it on a GPU, gemmsmith does not")
+    yield _cache_folder()
+    yield _backend(hoppers, usable=versions["nvrtc"] is not None)
+    yield _trial((hoppers or gpus or [torch.device("cpu")])[0], reraise)
+
+
+def _no_gpu(versions: Mapping[str, str | None]) -> _Finding:
+    if versions["driver"] is None:
+        return _Finding("GPU", "none found", "If this machine has an NVIDIA GPU, install its driver.")
+    if torch.version.cuda is None:
+        advice = "Install a CUDA build in its place: pip uninstall torch && pip install 'torch>=2.11'"
+        return _Finding("GPU", "the driver has one, but this build of PyTorch cannot use it", advice, problem=True)
+    advice = (
+        f"Check that CUDA_VISIBLE_DEVICES does not hide it, and that the driver supports CUDA {torch.version.cuda}.\n"
+        "CUDA 13 needs driver 580 or newer: update the driver, or install a build of PyTorch for CUDA 12."
+    )
+    return _Finding("GPU", "the driver has one, but PyTorch cannot reach it", advice, problem=True)
+
+
+def _compiler(versions: Mapping[str, str | None], needed: bool) -> _Finding:
+    if versions["nvrtc"]:
+        return _Finding("NVRTC", versions["nvrtc"])
+    text = (
+        "not found; the Hopper kernels need it" if needed else "not found; only `explain` uses it here, for registers"
+    )
+    return _Finding("NVRTC", text, f"To install it: {nvrtc.install_command()}", problem=needed)
+
+
+def _cache_folder() -> _Finding:
+    folder = _cache.folder()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+            probe.write(b"a full disk refuses this")
+        sizes = [entry.stat().st_size for entry in _cache.entries()]
+    except OSError as error:
+        advice = "Each process compiles its kernels again. Set GEMMSMITH_CACHE_DIR to a folder that you can write to."
+        return _Finding("Cache", f"{folder}: not writable ({error.strerror})", advice, problem=True)
+    return _Finding("Cache", f"{folder}: writable, entries: {len(sizes)}, size: {sum(sizes) / 1e6:.1f} MB")
+
+
+def _backend(hoppers: list[torch.device], usable: bool) -> _Finding:
+    if hoppers and usable:
+        return _Finding("Back end", f"hopper for bf16 and fp16 on {', '.join(map(str, hoppers))}; otherwise torch")
+    lacking = "NVRTC" if hoppers else "an H100, H200 or other GPU of compute capability 9.0"
+    return _Finding("Back end", "torch: the same results from plain PyTorch ops", f"Fused kernels need {lacking}.")
+
+
+def _trial(device: torch.device, reraise: bool) -> _Finding:
+    case = Case(Shape(200, 528, 136), BUILT_IN["swiglu"], bias=True)
+    try:
+        inputs = case.inputs(device)
+        fault = accuracy.fault(case.fused(inputs), accuracy.reference(case, inputs))
+        backend = case.explain(inputs).backend
+    except Exception as error:
+        if reraise:
+            raise
+        return _Finding("Trial", f"{case} on {device} failed: {describe(error)}", problem=True)
+    verdict = f"WRONG: {fault}" if fault else "matches float64"
+    return _Finding("Trial", f"{case} on {device}, {backend} back end: {verdict}", problem=bool(fault))

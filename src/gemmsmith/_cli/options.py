@@ -1,0 +1,76 @@
+"""The options that describe a product, shared by `explain` and `bench`."""
+
+import argparse
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from gemmsmith._cli import epilogues
+from gemmsmith._cli.case import DTYPES, Case, Shape
+from gemmsmith._cli.errors import UsageError
+
+_FLOATS = [name for name, dtype in DTYPES.items() if dtype.is_floating_point]
+EPILOGUE_HELP = f"file.py:function, module:function, or one of: {', '.join(epilogues.BUILT_IN)}"
+
+
+def shape(text: str) -> Shape:
+    if not re.fullmatch(r"[1-9][0-9]*(x[1-9][0-9]*){2,3}", text.lower()):
+        raise argparse.ArgumentTypeError(f"expected MxNxK or BxMxNxK with sizes of 1 or more, got {text!r}")
+    *batch, m, n, k = map(int, text.lower().split("x"))
+    return Shape(m, n, k, tuple(batch))
+
+
+def _config_field(text: str) -> tuple[str, object]:
+    name, _, value = text.partition("=")
+    if not name or not value:
+        raise argparse.ArgumentTypeError(f"expected FIELD=VALUE, such as block_n=128, got {text!r}")
+    try:
+        return name, json.loads(value.lower())
+    except json.JSONDecodeError:
+        return name, value
+
+
+def add_product_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--arg",
+        action="append",
+        default=[],
+        metavar="SHAPE[:DTYPE]",
+        help="the next tensor argument of your own epilogue, such as N, MxN/2 or Mx1:fp32",
+    )
+    add("--bias", action="store_true", help="add a bias of N values before the epilogue")
+    add("--dtype", choices=_FLOATS, default="bf16", help="of the operands (default: bf16)")
+    add("--out-dtype", choices=_FLOATS, help="of the product that the epilogue receives (default: the operands')")
+    add(
+        "--layout",
+        choices=("nt", "nn", "tn", "tt"),
+        default="nt",
+        help="of a and b in a @ b: n is row-major, t column-major (default: nt, as in a linear layer)",
+    )
+    add("--fast-math", action="store_true", help="allow approximations that can show in the result")
+    add(
+        "--config",
+        action="append",
+        default=[],
+        type=_config_field,
+        metavar="FIELD=VALUE",
+        help="pin a field of the kernel's config; may be repeated",
+    )
+
+
+def find_epilogues(args: argparse.Namespace, names: Sequence[str]) -> list[epilogues.Epilogue]:
+    if args.arg and all(name in epilogues.BUILT_IN for name in names):
+        raise UsageError("--arg is for your own epilogue: name it with --epilogue file.py:function")
+    return [epilogues.find(name, tuple(args.arg)) for name in names]
+
+
+def make_case(args: argparse.Namespace, shape: Shape, epilogue: epilogues.Epilogue, bias: bool = False) -> Case:
+    given: dict[str, Any] = {
+        "out_dtype": DTYPES.get(args.out_dtype),
+        "fast_math": args.fast_math,
+        "config": dict(args.config),
+    }
+    options = {name: value for name, value in given.items() if value}
+    return Case(shape, epilogue, bias or args.bias, args.dtype, args.layout, options)

@@ -1,0 +1,152 @@
+"""What a benchmark found, as a table and as JSON."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from rich import box
+from rich.table import Table
+
+from gemmsmith._cli.case import Case
+
+OURS, EAGER, COMPILED, BARE = "gemmsmith", "eager", "torch.compile", "bare"
+
+
+@dataclass(frozen=True)
+class Result:
+    """One case. A contender that took part is in exactly one of `times`, `wrong` and `failed`."""
+
+    case: Case
+    times: Mapping[str, float] = field(default_factory=dict)  # microseconds
+    wrong: Mapping[str, str] = field(default_factory=dict)
+    failed: Mapping[str, str] = field(default_factory=dict)
+    backend: str | None = None
+    configs: Sequence[Mapping[str, Any]] = ()
+    unfused: Sequence[str] = ()
+    input_sets: int = 0
+
+    def tflops(self, name: str) -> float | None:
+        return self.case.shape.flops / self.times[name] / 1e6 if name in self.times else None
+
+    def speedup(self, *rivals: str) -> float | None:
+        """The time of the fastest of `rivals`, over ours."""
+        theirs = [self.times[name] for name in rivals if name in self.times]
+        return min(theirs) / self.times[OURS] if theirs and OURS in self.times else None
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    device: torch.device
+    device_name: str
+    versions: Mapping[str, str | None]
+    method: str
+    compile_mode: str | None  # None where torch.compile did not take part
+    results: Sequence[Result]
+
+    @property
+    def title(self) -> str:
+        case = self.results[0].case
+        return f"{self.device_name}, {case.dtype}, layout {case.layout}, torch {self.versions['torch']}"
+
+    @property
+    def bare_name(self) -> str:
+        return "cuBLAS" if self.device.type == "cuda" else "matmul"
+
+    @property
+    def caveat(self) -> str | None:
+        count = sum(result.backend == "torch" for result in self.results)
+        if not count:
+            return None
+        which = "This" if count == sum(bool(result.times) for result in self.results) else "Part of this"
+        return f"{which} measured gemmsmith's torch back end (plain PyTorch ops), not its Hopper kernels."
+
+
+def table(benchmark: Benchmark) -> Table:
+    rivals = [EAGER, COMPILED] if benchmark.compile_mode else [EAGER]
+    bare = benchmark.bare_name
+    headings = ["gemmsmith\nµs", "TFLOP/s", "eager\nµs", "compile\nµs", "speed-up", f"{bare}\nµs", f"vs\n{bare}"]
+    if COMPILED not in rivals:
+        headings.remove("compile\nµs")
+    grid = Table("case", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    grid.columns[0].overflow = "fold"
+    for heading in headings:
+        grid.add_column(heading, justify="right", no_wrap=True)
+    for result in benchmark.results:
+        tflops = result.tflops(OURS)
+        grid.add_row(
+            str(result.case),
+            _time(result, OURS),
+            "-" if tflops is None else f"{tflops:.0f}" if tflops >= 10 else f"{tflops:.2g}",
+            *(_time(result, name) for name in rivals),
+            _ratio(result.speedup(*rivals)),
+            _time(result, BARE),
+            _ratio(result.speedup(BARE)),
+        )
+    return grid
+
+
+def notes(benchmark: Benchmark) -> list[str]:
+    """How to read the table."""
+    rivals = "eager PyTorch"
+    if benchmark.compile_mode:
+        rivals = f"the faster of eager PyTorch and torch.compile (mode {benchmark.compile_mode})"
+    lines = [
+        f"Speed-up is over {rivals}. {benchmark.bare_name} is the bare product, with no bias or epilogue.",
+        f"Results were checked against float64, then timed: {benchmark.method}.",
+    ]
+    for result in benchmark.results:
+        if result.backend == "torch" and benchmark.device.type == "cuda":
+            lines.append(f"{result.case}: ran on the torch back end.")
+        if result.unfused:
+            lines.append(f"{result.case}: not fused: {', '.join(result.unfused)}.")
+    return lines + ([benchmark.caveat] if benchmark.caveat else [])
+
+
+def to_json(benchmark: Benchmark) -> str:
+    record = {
+        "device": benchmark.device_name,
+        "versions": benchmark.versions,
+        "method": benchmark.method,
+        "compile_mode": benchmark.compile_mode,
+        "caveat": benchmark.caveat,
+        "cases": [_record(result) for result in benchmark.results],
+    }
+    return json.dumps(record, indent=2, default=str) + "\n"
+
+
+def _record(result: Result) -> dict[str, Any]:
+    case = result.case
+    return {
+        "name": str(case),
+        "batch": list(case.shape.batch),
+        "m": case.shape.m,
+        "n": case.shape.n,
+        "k": case.shape.k,
+        "dtype": case.dtype,
+        "layout": case.layout,
+        "bias": case.bias,
+        "epilogue": case.epilogue.name,
+        "args": case.epilogue.args,
+        "options": case.options,
+        "backend": result.backend,
+        "configs": result.configs,
+        "unfused": result.unfused,
+        "input_sets": result.input_sets,
+        "microseconds": result.times,
+        "tflops": {name: result.tflops(name) for name in result.times},
+        "speedup": result.speedup(EAGER, COMPILED),
+        "wrong": result.wrong,
+        "failed": result.failed,
+    }
+
+
+def _time(result: Result, name: str) -> str:
+    if name in result.times:
+        return f"{result.times[name]:.1f}"
+    return "WRONG" if name in result.wrong else "failed" if name in result.failed else "-"
+
+
+def _ratio(value: float | None) -> str:
+    return "-" if value is None else f"{value:.2f}x"
