@@ -71,19 +71,19 @@ def hardtanh_backward(grad: Value, x: Value, low: Value, high: Value) -> Value:
     return select((x <= low) | (x >= high), 0, grad)
 
 
-@lowers("relu6")
-def relu6(x: Value) -> Value:
-    return clamp(x, 0, 6)
-
-
 @lowers("leaky_relu", "_prelu_kernel")
 def leaky_relu(x: Value, slope: Operand = 0.01) -> Value:
     return select(exceeds(x, 0), x, x * slope)
 
 
-@lowers("leaky_relu_backward", unread=(3,))
+@lowers("leaky_relu_backward", "_prelu_kernel_backward[0]", unread=(3,))
 def leaky_relu_backward(grad: Value, x: Value, slope: Value) -> Value:
     return select(x > 0, grad, grad * slope)
+
+
+@lowers("_prelu_kernel_backward[1]", unread=(2,))
+def prelu_slope_backward(grad: Value, x: Value) -> Value:
+    return select(exceeds(x, 0), 0, grad * x)
 
 
 def _mean_slope(x: Value, lower: Operand, upper: Operand, training: Operand) -> Value:
@@ -92,7 +92,7 @@ def _mean_slope(x: Value, lower: Operand, upper: Operand, training: Operand) -> 
     return (as_value(lower, x.dtype) + upper) * 0.5
 
 
-@lowers("rrelu_with_noise", "rrelu_with_noise_functional", unread=(1,))
+@lowers("rrelu_with_noise_functional[0]", unread=(1,))
 def rrelu(x: Value, lower: Operand = 1 / 8, upper: Operand = 1 / 3, training: Operand = False) -> Value:
     return leaky_relu(x, _mean_slope(x, lower, upper, training))
 
@@ -177,7 +177,7 @@ def softplus_backward(grad: Value, x: Value, beta: Value, threshold: Value) -> V
     return select(exceeds(scaled, threshold), grad, grad * sigmoid(scaled))
 
 
-@lowers("log_sigmoid", "log_sigmoid_forward")
+@lowers("log_sigmoid_forward[0]")
 def log_sigmoid(x: Value) -> Value:
     return minimum(x, 0) - log1p(exp(-abs(x)))
 

@@ -304,6 +304,19 @@ def tan(x: Value) -> Value:
     return scalar.sin(x) / scalar.cos(x)
 
 
+@lowers("sinc")
+def sinc(x: Value) -> Value:
+    angle = x * math.pi
+    return select(equal(x, 0), 1, scalar.sin(angle) / angle)
+
+
+@lowers("ldexp")
+def ldexp(x: Value, exponent: Value) -> Value:
+    # In two steps, since the result may be in range where 2 ** exponent is not.
+    first = scalar.trunc(clamp(exponent * 0.5, -126, 127))
+    return x * scalar.exp2(first) * scalar.exp2(exponent - first)
+
+
 @lowers("deg2rad")
 def deg2rad(x: Value) -> Value:
     return x * (math.pi / 180)

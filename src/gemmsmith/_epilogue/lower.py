@@ -20,12 +20,25 @@ _PLACEMENT = frozenset({"dtype", "layout", "device", "pin_memory", "memory_forma
 
 
 def is_pointwise(node: Node, program: Program) -> bool:
-    """Whether `lower` takes this node, with its dtypes and options."""
+    """Whether `lower` takes this node, with its dtypes and options.
+
+    Of an op with several results, `lower` takes the "item" nodes; the op counts as pointwise if it has rules for them.
+    """
     try:
-        lower(node, lambda argument: leaf(argument, _dtype(argument, program)), program)
+        if node.kind == "op" and node.dtype is None:
+            _rule(node, "[0]")
+        else:
+            operands(node, program)
     except Unsupported:
         return False
     return True
+
+
+def operands(node: Node, program: Program) -> list[Ref]:
+    """The tensors whose elements `lower` asks for: `zeros_like(x)` has no need of x's."""
+    asked: dict[Ref | Number, Value] = {}
+    lower(node, lambda argument: asked.setdefault(argument, leaf(argument, _dtype(argument, program))), program)
+    return [argument for argument in asked if isinstance(argument, Ref)]
 
 
 def lower(node: Node, operand: Callable[[Ref | Number], Value], program: Program) -> Value:
@@ -33,7 +46,10 @@ def lower(node: Node, operand: Callable[[Ref | Number], Value], program: Program
     dtype = _computable(node.dtype)
     with citing(node.line):
         if node.kind == "op":
-            return cast(_apply(_rule(node), node, operand, program), dtype)
+            return _apply(_rule(node), node, dtype, operand, program)
+        if node.kind == "item":
+            call = program.nodes[node.args[0].node]
+            return _apply(_rule(call, f"[{node.args[1]}]"), call, dtype, operand, program)
         if node.kind not in ("cast", "bitcast"):
             raise Unsupported(f"{node.kind} is not pointwise")
         source = _dtype(node.args[0], program)
@@ -45,19 +61,21 @@ def lower(node: Node, operand: Callable[[Ref | Number], Value], program: Program
         return bitcast(cast(x, source), dtype)
 
 
-def _rule(node: Node) -> Rule:
-    namespace, name, overload = str(node.op).split(".")
-    rule = RULES.get(f"{name}.{overload}", RULES.get(name))
+def _rule(node: Node, item: str = "") -> Rule:
+    namespace, _, overload = str(node.op).partition(".")
+    rule = RULES.get(overload + item) or RULES.get(overload.partition(".")[0] + item)
     if namespace != "aten" or rule is None:
         raise Unsupported(f"{node.op} is not pointwise")
     return rule
 
 
-def _apply(rule: Rule, node: Node, operand: Callable[[Ref | Number], Value], program: Program) -> Value:
+def _apply(
+    rule: Rule, node: Node, result: torch.dtype, operand: Callable[[Ref | Number], Value], program: Program
+) -> Value:
     if rule.computes_in == "promoted":
         common = _computable(_promoted(node.args, program))
     else:
-        common = torch.bool if rule.computes_in == "bool" else _computable(node.dtype)
+        common = torch.bool if rule.computes_in == "bool" else result
 
     def convert(argument: Any, dtype: torch.dtype) -> Any:
         if argument is None or isinstance(argument, str):
@@ -75,7 +93,7 @@ def _apply(rule: Rule, node: Node, operand: Callable[[Ref | Number], Value], pro
         if position not in rule.unread
     ]
     kwargs = {name: convert(argument, common) for name, argument in node.kwargs if name not in _PLACEMENT}
-    return rule.function(*args, **kwargs)
+    return cast(rule.function(*args, **kwargs), result)
 
 
 def _computable(dtype: torch.dtype | None) -> torch.dtype:

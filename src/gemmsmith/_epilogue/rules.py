@@ -30,7 +30,7 @@ RULES: dict[str, Rule] = {}
 def lowers(
     *names: str, computes_in: ComputesIn = "result", mask: int | None = None, unread: tuple[int, ...] = ()
 ) -> Callable[[Function], Function]:
-    """Registers a rule for every overload of an op ("add"), or for one ("max.other")."""
+    """Registers a rule for all overloads of an op ("add"), for one ("max.other"), or for one result ("op[0]")."""
 
     def register(function: Function) -> Function:
         RULES.update(dict.fromkeys(names, Rule(function, computes_in, mask, unread)))

@@ -56,6 +56,7 @@ class Primitive:
     predicate: bool = False  # the result is a bool
     # What errors in the operands do: pass through, move the result by a whole step, or get rounded away.
     errors: Literal["pass", "step", "vanish"] = "pass"
+    cuda_exact: str | None = None  # replaces `cuda` at Accuracy.EXACT
 
     def __call__(self, *operands: Operand) -> Value:
         carrier = next(CARRIER[x.dtype] for x in operands if isinstance(x, Value))
@@ -152,7 +153,11 @@ BITCAST = Primitive("bitcast", None, _BITS, _BITS, errors="step")
 add = Primitive("add", torch.add, "{0} + {1}", "{carried}({unsigned}({0}) + {unsigned}({1}))")
 subtract = Primitive("subtract", torch.sub, "{0} - {1}", "{carried}({unsigned}({0}) - {unsigned}({1}))")
 multiply = Primitive(
-    "multiply", torch.mul, "math::multiply<{accuracy}>({0}, {1})", "{carried}({unsigned}({0}) * {unsigned}({1}))"
+    "multiply",
+    torch.mul,
+    "{0} * {1}",
+    "{carried}({unsigned}({0}) * {unsigned}({1}))",
+    cuda_exact="__fmul_rn({0}, {1})",  # never fused into an addition, or v - floor(v) could come out negative
 )
 negate = Primitive("negate", torch.neg, "-{0}", "{carried}(-{unsigned}({0}))", slots=0)
 absolute = Primitive("absolute", torch.abs, "fabsf({0})", "math::absolute({0})", slots=0)

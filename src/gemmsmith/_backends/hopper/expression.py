@@ -76,7 +76,9 @@ def _before_store(output: Value, dtype: torch.dtype) -> Value:
 
 def _spell(value: Value, operands: list[str], accuracy: Accuracy) -> str:
     source = value.args[0].dtype
-    spelling = value.op.cuda if source.is_floating_point else value.op.cuda_integer
+    spelling = value.op.cuda_integer
+    if source.is_floating_point:
+        spelling = value.op.cuda_exact if accuracy == Accuracy.EXACT and value.op.cuda_exact else value.op.cuda
     assert spelling is not None
     return spelling.format(
         *operands,

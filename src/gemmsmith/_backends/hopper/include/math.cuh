@@ -55,12 +55,6 @@ DEVICE float polynomial(float x, float constant, Rest... rest) {
   return fmaf(polynomial(x, rest...), x, constant);
 }
 
-// A product that is floored must not also be fused into an addition: v - floor(v) could come out negative.
-template <Accuracy accuracy>
-DEVICE float multiply(float x, float y) {
-  return accuracy == Accuracy::exact ? __fmul_rn(x, y) : x * y;
-}
-
 // From `single` up this is correctly rounded for quotients above 2^-100, and within an ulp below.
 // The built-in division calls a subroutine for rare operands.
 template <Accuracy accuracy>
