@@ -117,7 +117,7 @@ def _check_writable(path: Path) -> None:
 def _measure_all(cases: list[Case], device: torch.device, mode: str | None, reraise: bool) -> list[Result]:
     console = Console(stderr=True)
     columns = (BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
-    found = []
+    found: list[Result] = []
     # With no thread of its own to redraw it, the bar cannot disturb a timing.
     with Progress(
         *columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal
@@ -128,6 +128,8 @@ def _measure_all(cases: list[Case], device: torch.device, mode: str | None, rera
             bar.update(task, completed=len(found), description=f"{cases[len(found)]}: {step}", refresh=True)
 
         for case in cases:
+            if bar.disable and len(cases) > 1:  # a log gets lines in place of the bar
+                print(f"[{len(found) + 1}/{len(cases)}] {case}", file=sys.stderr, flush=True)
             try:
                 found.append(_measure(case, device, mode, show))
             except Exception as error:  # one case that cannot run must not cost the others their results

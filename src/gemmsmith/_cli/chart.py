@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from gemmsmith._cli.errors import UsageError
-from gemmsmith._cli.results import BARE, COMPILED, EAGER, OURS, Benchmark
+from gemmsmith._cli.results import BARE, COMPILED, EAGER, OURS, Benchmark, three_digits
 
 _FORMATS = (".png", ".svg", ".pdf")
 _COLOURS = {OURS: "#d9541e", EAGER: "#9db8d6", COMPILED: "#3d6a9e", BARE: "#c9c9c9"}
@@ -34,7 +34,7 @@ def save(benchmark: Benchmark, path: Path) -> None:
         places = [row - 0.4 + (slot + 0.5) * thickness for row in range(len(results))]
         speeds = [scale * (result.tflops(name) or 0.0) for result in results]
         bars = axes.barh(places, speeds, thickness, color=_COLOURS[name], label=labels.get(name, name))
-        texts = [f"{speed:.3g}" if speed else "no result" for speed in speeds]
+        texts = [three_digits(speed) if speed else "no result" for speed in speeds]
         if name == OURS:
             leads = [result.speedup(EAGER, COMPILED) for result in results]
             texts = [f"{text}  ({lead:.2f}x)" if lead else text for text, lead in zip(texts, leads, strict=True)]

@@ -78,7 +78,7 @@ def table(benchmark: Benchmark) -> Table:
         grid.add_row(
             str(result.case),
             _time(result, OURS),
-            "-" if tflops is None else f"{tflops:.0f}" if tflops >= 10 else f"{tflops:.2g}",
+            "-" if tflops is None else three_digits(tflops),
             *(_time(result, name) for name in rivals),
             _ratio(result.speedup(*rivals)),
             _time(result, BARE),
@@ -114,6 +114,10 @@ def to_json(benchmark: Benchmark) -> str:
         "cases": [_record(result) for result in benchmark.results],
     }
     return json.dumps(record, indent=2, default=str) + "\n"
+
+
+def three_digits(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _record(result: Result) -> dict[str, Any]:
