@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -122,3 +123,56 @@ def default_device() -> torch.device:
         if isinstance(mode, DeviceContext):
             return cast(torch.device, mode.device)
     return torch.device("cpu")
+
+
+# Where an nn.Module keeps what `Module.__getattr__` finds, in the order it looks, and what can intercept its call.
+MODULE_STORES = ("_parameters", "_buffers", "_modules")
+MODULE_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+GLOBAL_MODULE_HOOKS = tuple(getattr(torch.nn.modules.module, f"_global{name}") for name in MODULE_HOOKS)
+COMPILED_CALL = "_compiled_call_impl"
+
+_OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+_NATIVE_OP_MODULES = ("torch._C._nn", "torch._C._special", "torch._C._linalg", "torch._C._fft")
+_PYTHON_OP_MODULES = ("torch.functional", "torch.nn.functional", "torch._tensor")
+_DECORATOR_MODULES = ("torch.utils._contextlib", "torch.autograd.function", "torch.amp.autocast_mode")
+
+
+def is_operator_namespace(value: object) -> bool:
+    """Whether `value` is `torch.ops` or a part of it. These make their attributes on first use."""
+    return issubclass(type(value), (torch._ops._Ops, torch._ops._OpNamespace, *_OPERATORS))
+
+
+def is_pure_function(value: Any) -> bool:
+    """Whether `value` is one of torch's tensor functions, or an operator that a trace records whole."""
+    if type(value) is types.FunctionType:
+        wraps_nothing = set(value.__code__.co_freevars) <= {"__class__"}
+        return value.__globals__.get("__name__") in _PYTHON_OP_MODULES and wraps_nothing
+    if type(value) is types.BuiltinFunctionType:
+        is_op = getattr(torch._C._VariableFunctions, value.__name__, None) is value
+        return value.__module__ in _NATIVE_OP_MODULES or (is_op and not value.__name__.startswith("from"))
+    if issubclass(type(value), torch._ops.OpOverloadPacket):
+        return all(is_pure_function(getattr(value, name)) for name in value.overloads())
+    if issubclass(type(value), torch._ops.OpOverload):
+        composite = torch._C.DispatchKey.CompositeImplicitAutograd  # its kernel runs in the trace, and may be Python
+        return value.namespace == "aten" or not value.has_kernel_for_dispatch_key(composite)
+    return type(value) is torch.library.CustomOpDef
+
+
+def is_transparent_wrapper(function: types.FunctionType) -> bool:
+    """Whether a decorator such as `torch.no_grad()` or `once_differentiable` made `function` from its `__wrapped__`."""
+    return function.__globals__.get("__name__") in _DECORATOR_MODULES and "__wrapped__" in vars(function)
+
+
+def has_own_functions(tensor: torch.Tensor) -> bool:
+    """Whether a subclass overrides `__torch_function__` with more than Parameter's way of switching it off."""
+    handlers = (vars(base).get("__torch_function__") for base in type(tensor).__mro__ if base is not torch.Tensor)
+    return any(handler not in (None, _C._disabled_torch_function_impl) for handler in handlers)
+
+
+any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+# The handle of a device's current stream. A CPU build has none.
+current_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", cast(Any, None))
+
+
+def in_forward_ad() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0

@@ -1,0 +1,887 @@
+"""`captures.read` sees every change to what an epilogue reads, keeps nothing alive, and is quick."""
+
+import collections
+import collections.abc
+import concurrent.futures
+import dataclasses
+import enum
+import functools
+import gc
+import math
+import operator
+import os
+import random
+import threading
+import time
+import timeit
+import types
+import typing
+import weakref
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from gemmsmith._epilogue import captures
+from gemmsmith._epilogue.captures import doubt, read
+
+ACC = torch.linspace(-2, 2, 8).reshape(2, 4)
+SCALE = 2.0
+
+
+def vector(value=1.0):
+    return torch.full((4,), value)
+
+
+def snapshot(epilogue, args=()):
+    key, tensors = read(epilogue, args)
+    assert key is not None, doubt(epilogue, args)
+    assert len({id(tensor) for tensor in tensors}) == len(tensors)
+    return {key}, [id(tensor) for tensor in tensors], tensors
+
+
+def setter(owner, name, value):
+    return lambda: setattr(owner, name, value)
+
+
+class Box:
+    factor = 2.0
+
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+    @property
+    def doubled(self):
+        return self.scale * 2
+
+    def scaled(self, acc):
+        return acc * self.scale
+
+    @classmethod
+    def by_class(cls, acc):
+        return acc * cls.factor
+
+
+class Scale(nn.Module):
+    def __init__(self, scale=2.0):
+        super().__init__()
+        self.scale = scale
+        self.weight = nn.Parameter(vector())
+        self.register_buffer("shift", vector())
+
+    def forward(self, x):
+        if x.dim() != 2:
+            raise ValueError(f"expected a matrix, not {x.shape}")
+        y = (x.float() * self.weight * self.scale + self.shift).to(x.dtype)
+        return y if self.training else -y
+
+
+class Layer(nn.Module):
+    """Its own forward cannot be proved, which must not matter to an epilogue that only reads its attributes."""
+
+    def __init__(self):
+        super().__init__()
+        self.act = nn.GELU()
+        self.bias = nn.Parameter(vector())
+        self.config = Box(scale=2.0, log=open)
+
+    def forward(self, x):
+        return x * random.random()
+
+
+@dataclasses.dataclass
+class Settings:
+    scale: float
+    bias: torch.Tensor
+
+
+class Pair(typing.NamedTuple):
+    scale: float
+    bias: torch.Tensor
+
+
+class Mode(enum.Enum):
+    UP = 1
+    DOWN = 2
+
+
+# Each case returns an epilogue, then changes to what it reads. Every change in turn alters the eager result.
+CHANGES = []
+changes = CHANGES.append
+
+
+@changes
+def cell():
+    scale, bias = 2.0, vector()
+
+    def new_scale():
+        nonlocal scale
+        scale = 3.0
+
+    def new_bias():
+        nonlocal bias
+        bias = vector(2.0)
+
+    return (lambda acc: acc * scale + bias), new_scale, new_bias
+
+
+@changes
+def function_in_a_cell():
+    activation = F.gelu
+
+    def use(function):
+        nonlocal activation
+        activation = function
+
+    return (lambda acc: activation(acc)), *(functools.partial(use, f) for f in (F.silu, torch.relu, lambda x: -x))
+
+
+@changes
+def global_and_shadowed_builtin():
+    scope = {"SCALE": 2.0}
+    epilogue = eval("lambda acc: abs(acc) * SCALE", scope)
+    return epilogue, lambda: scope.update(SCALE=3.0), lambda: scope.update(abs=torch.neg)
+
+
+@changes
+def module_attribute():
+    config = types.ModuleType("config")
+    config.SCALE = 2.0
+    return (lambda acc: acc * config.SCALE), setter(config, "SCALE", 3.0)
+
+
+@changes
+def defaults():
+    def epilogue(acc, scale=2.0, *, shift=1.0):
+        return acc * scale + shift
+
+    return epilogue, setter(epilogue, "__defaults__", (3.0,)), lambda: epilogue.__kwdefaults__.update(shift=2.0)
+
+
+@changes
+def layer_as_a_default():
+    layer = Layer()
+    return (lambda acc, layer=layer: acc + layer.bias), setter(layer, "bias", nn.Parameter(vector(2.0)))
+
+
+@changes
+def replaced_code():
+    def helper(x):
+        return x + 1
+
+    return (lambda acc: helper(acc)), setter(helper, "__code__", (lambda x: x + 2).__code__)
+
+
+@changes
+def function_attribute():
+    def helper(x):
+        return x * helper.scale
+
+    helper.scale = 2.0
+    return helper, setter(helper, "scale", 3.0)
+
+
+@changes
+def nested_attributes_and_submodules():
+    layer = Layer()
+    return (
+        lambda acc: layer.act(acc) * layer.config.scale + layer.bias,
+        setter(layer.config, "scale", 3.0),
+        setter(layer, "config", Box(scale=4.0)),
+        setter(layer.act, "approximate", "tanh"),
+        setter(layer, "act", nn.SiLU()),
+        lambda: setattr(layer.act, "forward", torch.tanh),
+    )
+
+
+@changes
+def object_passed_to_helpers():
+    layer = Layer()
+
+    def inner(x, *, owner):
+        config = owner.config
+        return x * config.scale
+
+    def outer(x, owner):
+        return torch.cat([inner(part, owner=owner) for part in x.chunk(2)])
+
+    return (lambda acc: outer(acc, layer)), setter(layer.config, "scale", 3.0)
+
+
+@changes
+def property_and_method():
+    box = Box(scale=2.0)
+    return (lambda acc: box.scaled(acc) + box.doubled), setter(box, "scale", 3.0), setter(box, "scaled", torch.neg)
+
+
+@changes
+def object_returned_by_a_helper():
+    one, other = Box(scale=2.0), Box(scale=3.0)
+
+    def choose(x):
+        return one if x.dim() == 1 else other
+
+    return (lambda acc: acc * choose(acc).doubled), setter(other, "scale", 4.0)
+
+
+@changes
+def class_attribute():
+    class Local(Box):
+        pass
+
+    box = Local()
+    return (
+        lambda acc: box.by_class(acc) + box.factor + type(box).factor,
+        setter(Local, "factor", 3.0),
+        setter(box, "factor", 4.0),
+        setter(Local, "by_class", staticmethod(torch.neg)),
+    )
+
+
+@changes
+def bound_method():
+    box = Box(scale=2.0)
+    return box.scaled, setter(box, "scale", 3.0)
+
+
+@changes
+def partial():
+    def epilogue(box, acc, shift):
+        return acc * box.scale + shift
+
+    box = Box(scale=2.0)
+    bound = functools.partial(epilogue, box, shift=1.0)
+    return bound, setter(box, "scale", 3.0), lambda: bound.keywords.update(shift=vector(2.0))
+
+
+@changes
+def callable_object_with_slots():
+    class Shift:
+        __slots__ = ("by",)
+
+        def __call__(self, acc):
+            return acc + getattr(self, "by", 0.0)
+
+    shift = Shift()
+    return shift, setter(shift, "by", 1.0), setter(shift, "by", 2.0)
+
+
+@changes
+def special_methods():
+    class Gain:
+        def __rmul__(self, x):
+            return x * self.gain
+
+    gain = Gain()
+    gain.gain = 2.0
+    return (lambda acc: acc * gain if gain else acc), setter(gain, "gain", 3.0), setter(Gain, "__len__", lambda _: 0)
+
+
+@changes
+def attribute_that_appears():
+    box = Box(enabled=False)
+    return (
+        lambda acc: acc * (box.scale if box.enabled else 1) + (box.shift if hasattr(box, "shift") else 0),
+        lambda: vars(box).update(enabled=True, scale=2.0),
+        setter(box, "scale", 3.0),
+        setter(box, "shift", 1.0),
+    )
+
+
+@changes
+def missing_attribute_that_is_caught():
+    layer = Layer()
+
+    def epilogue(acc):
+        try:
+            return acc + layer.extra
+        except AttributeError:
+            return acc
+
+    return epilogue, lambda: layer.register_buffer("extra", vector())
+
+
+@changes
+def user_module():
+    module = Scale()
+    return (
+        module,
+        setter(module, "scale", 3.0),
+        setter(module, "weight", nn.Parameter(vector(2.0))),
+        setter(module, "shift", vector(2.0)),
+        module.eval,
+    )
+
+
+@changes
+def inherited_forward():
+    class Negated(Scale):
+        def forward(self, x):
+            return -super().forward(x)
+
+    module = Negated()
+    return module, setter(module, "scale", 3.0)
+
+
+@changes
+def sequential():
+    stack = nn.Sequential(nn.LayerNorm(4), Scale(), nn.PReLU())
+    return (
+        stack,
+        setter(stack[0], "eps", 0.5),
+        setter(stack[1], "scale", 3.0),
+        setter(stack[2], "weight", nn.Parameter(torch.ones(1))),
+        lambda: stack.append(nn.Tanh()),
+        lambda: stack.__setitem__(3, nn.Sigmoid()),
+    )
+
+
+@changes
+def module_containers():
+    acts, biases = nn.ModuleDict({"a": nn.LeakyReLU()}), nn.ParameterList([vector()])
+    return (
+        lambda acc: acts["a"](acc) + sum(biases),
+        setter(acts["a"], "negative_slope", 0.5),
+        lambda: biases.append(vector()),
+    )
+
+
+@changes
+def containers():
+    terms = [vector(), (2.0, {"x": vector()})]
+
+    def epilogue(acc):
+        parts = []
+        for term in terms:
+            parts.append(term if isinstance(term, torch.Tensor) else term[0] * sum(term[1].values()))
+        for part in parts:
+            acc += part
+        return acc
+
+    return (
+        epilogue,
+        lambda: terms[1][1].update(x=vector(2.0)),
+        lambda: terms[1][1].update(y=1.0),
+        lambda: terms.append(vector()),
+    )
+
+
+@changes
+def subscripts():
+    table = {"gelu": F.gelu, "relu": F.relu, "unused": random.random}
+    choice = Box(name="gelu", biases=[vector(), vector(2.0)], index=0)
+    return (
+        lambda acc: table[choice.name](acc) + choice.biases[choice.index],
+        setter(choice, "name", "relu"),
+        setter(choice, "index", -1),
+        lambda: table.update(relu=torch.tanh),
+    )
+
+
+@changes
+def records_in_a_list():
+    records = [Settings(2.0, vector()), Pair(2.0, vector()), types.SimpleNamespace(scale=2.0, bias=vector())]
+    return (
+        lambda acc: sum(acc * each.scale + each.bias for each in records),
+        setter(records[0], "scale", 3.0),
+        lambda: records.__setitem__(1, Pair(3.0, records[1].bias)),
+        setter(records[2], "bias", vector(2.0)),
+    )
+
+
+@changes
+def mapping_written_in_python():
+    class Options(collections.abc.Mapping):
+        def __getitem__(self, name):
+            return self.items_by_name[name]
+
+        __iter__ = __len__ = None
+
+    options = Options()
+    options.items_by_name = {}
+    return (lambda acc: acc + ("shift" in options)), lambda: options.items_by_name.update(shift=1)
+
+
+@changes
+def constructed_records():
+    box = Box(scale=2.0)
+
+    def epilogue(acc):
+        return Pair(1.0, acc).bias * Settings(box.scale, acc).scale
+
+    return epilogue, setter(box, "scale", 3.0)
+
+
+@changes
+def enums_slices_dtypes_and_sets():
+    box = Box(mode=Mode.UP, columns=slice(0, 2), dtype=torch.float32, flags={"a"})
+    return (
+        lambda acc: (acc if box.mode is Mode.UP else -acc)[:, box.columns].to(box.dtype) + ("b" in box.flags),
+        setter(box, "mode", Mode.DOWN),
+        setter(box, "columns", slice(1, 3)),
+        setter(box, "dtype", torch.bfloat16),
+        lambda: box.flags.add("b"),
+    )
+
+
+@changes
+def enum_value():
+    box = Box(mode=Mode.UP)
+    return (lambda acc: acc * box.mode.value), setter(box, "mode", Mode.DOWN)
+
+
+@changes
+def identity_of_objects():
+    box = Box(one=Box(), other=Box())
+    return (lambda acc: acc if box.one is box.other else -acc), setter(box, "one", box.other), setter(box, "one", Box())
+
+
+@changes
+def numpy_numbers():
+    box = Box(scale=np.float32(2))
+    return (lambda acc: acc * box.scale), setter(box, "scale", np.float32(3)), setter(box, "scale", np.float64(4))
+
+
+@changes
+def attributes_of_tensors():
+    weight = nn.Parameter(vector())
+    weight.scale, weight.std, weight.grad = 2.0, 1.0, vector()
+    return (
+        lambda acc: acc * weight.float().scale * weight.std + weight.grad + weight.requires_grad,
+        setter(weight, "scale", 3.0),
+        setter(weight, "std", 2.0),
+        setter(weight, "grad", vector(2.0)),
+        setter(weight, "requires_grad", False),
+    )
+
+
+@changes
+def method_of_a_tensor():
+    box = Box(method=vector(2.0).add)
+    return (
+        lambda acc: box.method(acc),
+        lambda: setattr(box, "method", box.method.__self__.mul),
+        setter(box, "method", vector(3.0).mul),
+    )
+
+
+@changes
+def autograd_function():
+    box = Box(scale=2.0, slope=1.0)
+
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, scale):
+            ctx.scale = scale
+            ctx.save_for_backward(x)
+            return x * scale
+
+        @staticmethod
+        @torch.autograd.function.once_differentiable
+        def backward(ctx, grad):
+            return grad * ctx.scale * box.slope, None
+
+    return (lambda acc: Scaled.apply(acc, box.scale)), setter(box, "scale", 3.0), setter(box, "slope", 2.0)
+
+
+@changes
+def decorators_and_context_managers():
+    box = Box(scale=2.0, shift=1.0)
+
+    @torch.no_grad()
+    def helper(x):
+        return x * box.scale
+
+    def epilogue(acc):
+        with torch.no_grad():
+            shift = acc + box.shift
+        return helper(acc) + shift
+
+    return epilogue, setter(box, "scale", 3.0), setter(box, "shift", 2.0)
+
+
+@changes
+def higher_order_builtins_and_recursion():
+    box = Box(scale=2.0)
+
+    def repeat(x, count):
+        return x if count == 0 else repeat(box.scaled(x), count - 1)
+
+    return (lambda acc: functools.reduce(operator.add, map(repeat, [acc, acc], [1, 2]))), setter(box, "scale", 3.0)
+
+
+@changes
+def variable_assigned_later_in_a_loop():
+    box = Box(scale=2.0)
+
+    def epilogue(acc):
+        for step in range(2):
+            if step:
+                acc = acc * later.scale  # noqa: F821
+            later = box  # noqa: F841
+        return acc
+
+    return epilogue, setter(box, "scale", 3.0)
+
+
+@changes
+def variable_assigned_by_a_nested_function():
+    one, other = Box(scale=2.0), Box(scale=3.0)
+
+    def epilogue(acc):
+        chosen = one
+
+        def switch():
+            nonlocal chosen
+            chosen = other
+
+        switch()
+        return acc * chosen.scale
+
+    return epilogue, setter(other, "scale", 4.0)
+
+
+@changes
+def starred_arguments():
+    box, options = Box(scale=2.0), {"shift": 1.0}
+
+    def helper(x, owner=box, shift=0.0):
+        return x * owner.scale + shift
+
+    return (lambda *args: helper(*args, **options)), setter(box, "scale", 3.0), lambda: options.update(shift=2.0)
+
+
+@changes
+def any_string_as_a_name():
+    names = ["a b", "class", "\ufb01", "'\"\\\n{0}"]
+    box, table = Box(**dict.fromkeys(names, 1.0), fi=5.0), dict.fromkeys(names, 1.0)
+    source = " + ".join(f"getattr(box, {name!r}) + table[{name!r}]" for name in names)
+    epilogue = eval(f"lambda acc: acc + {source}", {"box": box, "table": table})
+    return epilogue, *(functools.partial(each.update, {name: 2.0}) for each in (vars(box), table) for name in names)
+
+
+def outcome(epilogue):
+    acc = ACC.clone().requires_grad_()
+    result = epilogue(acc.clone())
+    gradient = torch.autograd.grad(result.sum(), acc)[0].tolist() if result.requires_grad else None
+    return result.dtype, result.tolist(), gradient
+
+
+@pytest.mark.parametrize("case", CHANGES, ids=lambda case: case.__name__)
+def test_a_change_to_the_result_changes_the_key_or_the_tensors(case):
+    epilogue, *steps = case()
+    history = [(snapshot(epilogue), outcome(epilogue))]
+    for step in steps:
+        assert snapshot(epilogue)[:2] == history[-1][0][:2]
+        step()
+        now, result = snapshot(epilogue), outcome(epilogue)
+        assert result != history[-1][1], "the case changes nothing"
+        assert all(now[:2] != before[:2] for before, earlier in history if earlier != result)
+        history.append((now, result))
+
+
+def local_imports(acc):
+    import math as m
+
+    import torch.nn.functional as functional
+    from torch import tanh
+
+    return functional.gelu(tanh(acc)) * m.pi
+
+
+def writes_into_acc(acc):
+    acc[:, :2] = 0
+    gate, up = acc.chunk(2, dim=-1)
+    print(f"{acc.shape}")
+    if gate.shape != up.shape:
+        raise ValueError(f"cannot halve {acc.shape}")
+    return torch.cat((gate, up), -1).clamp(max=torch.finfo(acc.dtype).max)
+
+
+@torch.library.custom_op("captures_test::double", mutates_args=())
+def double(x: torch.Tensor) -> torch.Tensor:
+    return x * 2
+
+
+@pytest.mark.parametrize(
+    "epilogue",
+    [
+        *(torch.relu, F.gelu, F.silu, torch.Tensor.tanh, torch.special.erf, operator.neg, abs),
+        *(torch.ops.aten.relu, torch.ops.aten.relu.default, double, functools.partial(F.gelu, approximate="tanh")),
+        *(nn.Identity(), nn.Dropout(), nn.RMSNorm(4), nn.Linear(4, 4), nn.Softmax(-1), nn.GLU(), nn.Hardtanh()),
+        lambda acc: torch.ops.aten.add.Tensor(acc, torch.ops.captures_test.double(acc)),
+        lambda acc: acc * math.sqrt(SCALE) / max(len(acc), min(acc.shape)),
+        lambda acc: tuple(a * b for a, b in zip(acc.chunk(2), range(2), strict=True)),
+        lambda acc: nn.SiLU()(acc) if isinstance(acc, (int, torch.Tensor)) else None,
+        lambda acc: acc.split(2, -1)[0].unflatten(-1, (1, 2)).norm(dim=-1) * np.pi,
+        local_imports,
+        writes_into_acc,
+    ],
+)
+def test_ordinary_code_is_proved(epilogue):
+    assert snapshot(epilogue)[:2] == snapshot(epilogue)[:2]
+
+
+def test_fresh_closures_and_modules_share_a_key_and_list_their_own_tensors():
+    def make(bias, module):
+        return lambda acc, extra: module(acc) + bias + extra
+
+    readings = []
+    for _ in range(2):
+        bias, module, extra = vector(), Scale(), vector()
+        key, tensors = read(make(bias, module), (extra,))
+        names = {id(bias): "bias", id(module.weight): "weight", id(module.shift): "shift", id(extra): "extra"}
+        readings.append((key, [names[id(tensor)] for tensor in tensors]))
+
+    assert readings[0] == readings[1]
+    assert sorted(readings[0][1]) == ["bias", "extra", "shift", "weight"]
+
+
+def test_values_are_keyed_by_type_and_bits():
+    def values():
+        numbers = [1, 1.0, True, 0, 0.0, -0.0, False, float("nan"), 1j, complex(-0.0, 1), np.float32("nan"), np.int8(1)]
+        return [*numbers, "1", b"1", None, ..., (), (1,), (1.0,), [1], {1: 1}, {1.0: 1}, range(0), range(1, 1)]
+
+    def keys():
+        return [snapshot(lambda acc, value: acc * value, (value,))[0].pop() for value in values()]
+
+    first = keys()
+    assert len(set(first)) == len(first)
+    assert keys() == first
+
+
+@pytest.mark.parametrize("count", [2, 6])
+def test_the_key_says_which_captures_are_the_same_tensor(count):
+    def epilogue(acc, *terms):
+        return acc + sum(terms)
+
+    distinct = [vector() for _ in range(count)]
+    repeated = [*distinct[:-1], distinct[0]]
+    readings = [snapshot(epilogue, tuple(terms)) for terms in (distinct, repeated, distinct)]
+
+    assert readings[0][:2] == readings[2][:2]
+    assert readings[0][0] != readings[1][0]
+    assert readings[1][1] == [id(tensor) for tensor in distinct[:-1]]
+
+
+def test_patches_to_torch_are_seen(monkeypatch):
+    module, box = nn.Mish(), Box(scale=2.0)
+
+    def epilogue(acc):
+        return module(acc).tanh()
+
+    keys = snapshot(epilogue)[0]
+    monkeypatch.setattr(F, "mish", lambda x, inplace: x)
+    keys |= snapshot(epilogue)[0]
+    monkeypatch.setattr(torch.Tensor, "tanh", lambda x: x * box.scale, raising=False)
+    keys |= snapshot(epilogue)[0]
+    box.scale = 3.0
+    keys |= snapshot(epilogue)[0]
+
+    assert len(keys) == 4
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        nn.Module.register_forward_hook,
+        nn.Module.register_forward_pre_hook,
+        nn.Module.register_full_backward_hook,
+        lambda module, hook: nn.modules.module.register_module_forward_hook(hook),
+    ],
+)
+def test_a_module_is_in_doubt_while_it_has_a_hook(register):
+    stack = nn.Sequential(nn.ReLU())
+    before = snapshot(stack)
+    with register(stack[0], lambda *_: None):
+        assert read(stack, ())[0] is None
+        assert "hooks" in doubt(stack, ())
+    assert snapshot(stack) == before
+
+
+def doubtful():
+    box, name, array, numbers, log = Box(scale=2.0), "scale", np.ones(1), iter(range(9)), [1.0]
+    counts, local, rng, calls = collections.defaultdict(int), threading.local(), random.Random(0), 0
+    proxy, cached = weakref.proxy(box), functools.lru_cache(lambda: box.scale)
+    generator, weight = torch.Generator(), vector()
+
+    class Lazy:
+        def __getattr__(self, name):
+            return random.random()
+
+    class Wrapped(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            return random.random()
+
+    lazy, wrapped = Lazy(), vector().as_subclass(Wrapped)
+
+    def counts_calls(acc):
+        nonlocal calls
+        calls += 1
+        return acc * calls
+
+    def stores(acc):
+        box.scale += 1
+        return acc * box.scale
+
+    def stores_an_item(acc):
+        log[0] = -log[0]
+        return acc * log[0]
+
+    return [
+        lambda acc: acc * getattr(box, name),
+        lambda acc: acc * vars(box)[name],
+        lambda acc: acc * box.__dict__[name],
+        lambda acc: acc * operator.attrgetter(name)(box),
+        lambda acc: acc * globals()["SCALE"],
+        lambda acc: acc * eval("SCALE"),
+        lambda acc: acc * float("{0.scale}".format(box)),  # noqa: UP030, UP032
+        lambda acc: acc * len(f"{box}"),
+        lambda acc: acc * array[0],
+        lambda acc: acc * np.random.rand(),
+        lambda acc: acc * random.random(),
+        lambda acc: acc * random.uniform(0, 1),
+        lambda acc: acc * rng.random(),
+        lambda acc: acc * time.time(),
+        lambda acc: acc * float(os.environ.get("SCALE", 1)),
+        lambda acc: acc * next(numbers),
+        lambda acc: acc * log.pop(),
+        lambda acc: log.append(1) or acc * len(log),
+        lambda acc: acc * counts["a"],
+        lambda acc: acc * local.scale,
+        lambda acc: acc * proxy.scale,
+        lambda acc: acc * cached(),
+        lambda acc: acc * lazy.scale,
+        lambda acc: acc * wrapped,
+        lambda acc: acc * torch.initial_seed(),
+        lambda acc: acc * torch.get_num_threads(),
+        lambda acc: acc * weight.data_ptr(),
+        lambda acc: acc * torch.rand(4, generator=generator),
+        counts_calls,
+        stores,
+        stores_an_item,
+    ]
+
+
+@pytest.mark.parametrize("epilogue", doubtful(), ids=lambda epilogue: f"line {epilogue.__code__.co_firstlineno}")
+def test_hidden_state_is_doubted_with_the_users_line(epilogue, monkeypatch):
+    assert read(epilogue, ()) == (None, ())
+    file, line, _ = doubt(epilogue, ()).split(":", 2)
+    assert file == __file__
+    assert int(line) >= doubtful.__code__.co_firstlineno
+
+    monkeypatch.setattr(captures, "walk", None)  # the doubt is remembered
+    assert read(epilogue, ()) == (None, ())
+
+
+def test_a_doubt_does_not_outlast_its_cause():
+    def make(function):
+        return lambda acc: function(acc)
+
+    assert read(make(time.sleep), ())[0] is None
+    assert read(make(torch.relu), ())[0] is not None
+
+
+def test_a_list_that_is_only_appended_to_is_not_read():
+    log = []
+
+    def epilogue(acc):
+        log.append(acc.dtype)
+        return acc
+
+    before = snapshot(epilogue)
+    epilogue(ACC)
+    assert snapshot(epilogue) == before
+
+
+def test_reading_runs_none_of_the_users_code():
+    class Touchy:
+        @property
+        def scale(self):
+            raise SystemExit
+
+        def __bool__(self):
+            raise SystemExit
+
+        def __eq__(self, other):
+            raise SystemExit
+
+    touchy = [Touchy(), Touchy()]
+    assert snapshot(lambda acc: [acc * each.scale for each in touchy])[2] == ()
+
+
+def test_huge_and_cyclic_structures_end():
+    huge, deep, cyclic = list(range(100_000)), [], []
+    for _ in range(5000):
+        deep = [deep]
+    cyclic.append(cyclic)
+
+    def epilogue(acc, items):
+        return acc * len(items)
+
+    assert [read(epilogue, (items,))[0] is None for items in (huge, deep, cyclic)] == [True, True, False]
+
+
+@pytest.mark.parametrize("proved", [True, False])
+def test_nothing_is_kept_alive(proved):
+    class Local(Scale):
+        table = vector()
+
+        def forward(self, x):
+            return super().forward(x) + self.table
+
+    def run(module, box, bias):
+        extra = math.sqrt if proved else time.sleep
+        epilogue = functools.partial(lambda acc, bias: module(acc) + box.scaled(acc) + extra(bias), bias=bias)
+        key = read(epilogue, ())[0]
+        return key, [weakref.ref(each) for each in (module, module.weight, box, bias, epilogue, epilogue.func)]
+
+    gc.disable()  # a tensor must be freed at once, not at the next collection
+    try:
+        key, references = run(Local(), Box(scale=vector()), vector())
+        assert (key is not None) == proved
+        assert [reference() for reference in references] == [None] * len(references)
+    finally:
+        gc.enable()
+    table = weakref.ref(Local.table)
+    del Local
+    gc.collect()
+    assert table() is None
+
+
+def test_the_table_of_readers_is_bounded(monkeypatch):
+    monkeypatch.setattr(captures, "_readers", {})
+    monkeypatch.setattr(captures, "MAX_EPILOGUES", 8)
+    keys = {read(eval(f"lambda acc: acc * {number}"), ())[0] for number in range(50)}
+    keys |= {read(lambda acc, *terms: sum(terms), (1,) * count)[0] for count in range(50)}
+
+    assert len(keys) == 100
+    assert len(captures._readers) <= 8
+    assert max(map(len, captures._readers.values())) <= captures.MAX_READERS_PER_EPILOGUE
+
+
+def test_threads_get_their_own_tensors():
+    def work(count):
+        for _ in range(200):
+            terms = [vector() for _ in range(count)]
+            if snapshot(lambda acc, terms: acc + sum(terms), (terms,))[1] != [id(term) for term in terms]:
+                return False
+        return True
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(8)))
+
+
+def test_a_warm_read_is_far_cheaper_than_the_epilogue():
+    activation, residual = F.silu, vector()
+
+    def epilogue(acc):
+        return activation(acc) + residual
+
+    def best(function):
+        return min(timeit.repeat(function, number=200, repeat=20))
+
+    assert best(lambda: read(epilogue, ())) < best(lambda: epilogue(ACC)) / 2
