@@ -36,8 +36,9 @@ def main():
         float((mlp(x, w_gate_up, w_down) - exact).norm() / exact.norm()) for mlp in (fused_mlp, eager_mlp)
     )
 
-    where = torch.cuda.get_device_name() if device == "cuda" else "the CPU"
-    backend = gs.explain(gs.linear, x, w_gate_up, swiglu).backend
+    where, backend = "the CPU", "torch"
+    if device == "cuda":
+        where, backend = torch.cuda.get_device_name(), gs.explain(gs.linear, x, w_gate_up, swiglu).backend
     print(f"SwiGLU MLP in bf16: {tokens} tokens, width {width}, hidden width {hidden}")
     print(f"Ran on {where}, with the {backend} back end")
     print(f"Relative error against float64: gemmsmith {fused_error:.2e}, eager PyTorch {eager_error:.2e}")

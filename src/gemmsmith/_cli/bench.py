@@ -5,7 +5,6 @@ import contextlib
 import os
 import re
 import sys
-import textwrap
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -156,7 +155,7 @@ def _measure(case: Case, device: torch.device, mode: str | None, show: Callable[
             faults[COMPILED] = accuracy.fault(compiled(inputs), reference)
             contenders[COMPILED] = compiled
         except Exception as error:  # on a CPU it needs a C++ compiler
-            failed[COMPILED] = textwrap.shorten(describe(error), 300)
+            failed[COMPILED] = describe(error)
     del reference
 
     show("timing")

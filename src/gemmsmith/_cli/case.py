@@ -92,9 +92,10 @@ class Case:
 
     def explain(self, inputs: Inputs, **target: str) -> Any:
         op, b = self._op(inputs)
-        return gs.explain(
-            op, inputs.x, b, self.epilogue.function, *inputs.args, bias=inputs.bias, **self.options, **target
-        )
+        options = {**self.options, **target}
+        if inputs.x.device.type == "cpu":  # left to itself, gs.explain plans these for an H100
+            options["backend"] = "torch"
+        return gs.explain(op, inputs.x, b, self.epilogue.function, *inputs.args, bias=inputs.bias, **options)
 
     def eager(self, inputs: Inputs) -> Any:
         acc = product(inputs.x, inputs.weight, inputs.bias)

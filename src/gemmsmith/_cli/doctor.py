@@ -8,14 +8,12 @@ from dataclasses import dataclass
 
 import torch
 
-from gemmsmith import _cache
+from gemmsmith import _cache, _target
 from gemmsmith._backends.hopper import nvrtc
 from gemmsmith._cli import accuracy, machine
 from gemmsmith._cli.case import Case, Shape
 from gemmsmith._cli.epilogues import BUILT_IN
 from gemmsmith._cli.errors import describe
-
-_HOPPER = (9, 0)
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
 def _findings(reraise: bool) -> Iterator[_Finding]:
     versions = machine.versions()
     gpus = [torch.device("cuda", i) for i in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
-    hoppers = [gpu for gpu in gpus if torch.cuda.get_device_capability(gpu) == _HOPPER]
+    hoppers = [gpu for gpu in gpus if _target.of_device(gpu).is_hopper]
     build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"
 
     yield _Finding("gemmsmith", str(versions["gemmsmith"]))
@@ -61,7 +59,7 @@ def _findings(reraise: bool) -> Iterator[_Finding]:
     yield _compiler(versions, needed=bool(hoppers))
     yield _Finding("Triton", versions["triton"] or "not installed; torch.compile needs it on a GPU, gemmsmith does not")
     yield _cache_folder()
-    yield _backend(hoppers, usable=versions["nvrtc"] is not None)
+    yield _backend(hoppers)
     yield _trial((hoppers or gpus or [torch.device("cpu")])[0], reraise)
 
 
@@ -84,7 +82,7 @@ def _compiler(versions: Mapping[str, str | None], needed: bool) -> _Finding:
     text = (
         "not found; the Hopper kernels need it" if needed else "not found; only `explain` uses it here, for registers"
     )
-    return _Finding("NVRTC", text, f"To install it: {nvrtc.install_command()}", problem=needed)
+    return _Finding("NVRTC", text, f"To install it: {nvrtc.INSTALL_COMMAND}", problem=needed)
 
 
 def _cache_folder() -> _Finding:
@@ -100,11 +98,11 @@ def _cache_folder() -> _Finding:
     return _Finding("Cache", f"{folder}: writable, entries: {len(sizes)}, size: {sum(sizes) / 1e6:.1f} MB")
 
 
-def _backend(hoppers: list[torch.device], usable: bool) -> _Finding:
-    if hoppers and usable:
+def _backend(hoppers: list[torch.device]) -> _Finding:
+    if hoppers:
         return _Finding("Back end", f"hopper for bf16 and fp16 on {', '.join(map(str, hoppers))}; otherwise torch")
-    lacking = "NVRTC" if hoppers else "an H100, H200 or other GPU of compute capability 9.0"
-    return _Finding("Back end", "torch: the same results from plain PyTorch ops", f"Fused kernels need {lacking}.")
+    advice = "Fused kernels need an H100, H200 or other GPU of compute capability 9.0."
+    return _Finding("Back end", "torch: plain PyTorch ops, under the same rules of precision", advice)
 
 
 def _trial(device: torch.device, reraise: bool) -> _Finding:

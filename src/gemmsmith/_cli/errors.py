@@ -1,5 +1,7 @@
 """How the command line words a failure."""
 
+import textwrap
+
 
 class UsageError(Exception):
     """The command cannot do what its arguments ask. The message says why, in full."""
@@ -10,4 +12,5 @@ def describe(error: BaseException) -> str:
     message = " ".join(str(error).split())
     if isinstance(error, UsageError):
         return message
+    message = textwrap.shorten(message, 500, placeholder=" ...")  # a compiler's log runs to pages
     return f"{type(error).__name__}: {message}" if message else type(error).__name__

@@ -10,7 +10,14 @@ import torch
 
 from gemmsmith import _cache
 
-_FLAGS = ("--gpu-architecture=sm_90a", "-std=c++20", "--ptxas-options=-v")
+INSTALL_COMMAND = (
+    "pip install 'cuda-bindings==12.*' nvidia-cuda-nvrtc-cu12"
+    if (torch.version.cuda or "").startswith("12.")
+    else "pip install 'cuda-bindings==13.*' 'nvidia-cuda-nvrtc==13.0.*'"
+)
+MISSING = f"Hopper kernels need NVRTC and cuda-bindings. To install them: {INSTALL_COMMAND}"
+
+_FLAGS = ("--gpu-architecture=sm_90a", "-std=c++20", "--device-as-default-execution-space", "--ptxas-options=-v")
 _COMMENT_LINE = re.compile(r"^[ \t]*//.*\n?", re.MULTILINE)
 _ENTRY_FORMAT = 1  # part of the key: raise it when `_pack` changes
 
@@ -36,18 +43,11 @@ def version() -> tuple[int, int] | None:
     return major, minor
 
 
-def install_command() -> str:
-    """The command that installs a compiler to suit this build of PyTorch."""
-    if (torch.version.cuda or "").startswith("12."):
-        return "pip install 'cuda-bindings==12.*' nvidia-cuda-nvrtc-cu12"
-    return "pip install 'cuda-bindings==13.*' 'nvidia-cuda-nvrtc==13.0.*'"
-
-
 def build(source: str) -> Binary:
     """Compiles `source`, which includes no header, or finds it compiled in the cache."""
     compiler = version()
     if compiler is None:
-        raise RuntimeError(f"Hopper kernels need NVRTC and cuda-bindings. To install them: {install_command()}")
+        raise RuntimeError(MISSING)
     # From 12.9 NVRTC has a cache of its own, kept by the driver. It initialises CUDA to reach it, which breaks a later
     # fork, and a hit skips ptxas, whose log we read.
     flags = (*_FLAGS, "--no-cache") if compiler >= (12, 9) else _FLAGS
