@@ -349,6 +349,12 @@ def module_containers():
 
 
 @changes
+def one_layer_of_many():
+    layers = nn.ModuleList([Layer(), Layer()])
+    return (lambda acc: acc + layers[-1].bias), setter(layers[1], "bias", nn.Parameter(vector(2.0)))
+
+
+@changes
 def containers():
     terms = [vector(), (2.0, {"x": vector()})]
 
@@ -392,16 +398,17 @@ def records_in_a_list():
 
 
 @changes
-def mapping_written_in_python():
-    class Options(collections.abc.Mapping):
-        def __getitem__(self, name):
-            return self.items_by_name[name]
+def inherited_special_methods():
+    class Options(collections.abc.Sequence):
+        def __getitem__(self, index):
+            return self.names[index]
 
-        __iter__ = __len__ = None
+        def __len__(self):
+            return len(self.names)
 
     options = Options()
-    options.items_by_name = {}
-    return (lambda acc: acc + ("shift" in options)), lambda: options.items_by_name.update(shift=1)
+    options.names = []
+    return (lambda acc: acc + ("shift" in options)), lambda: options.names.append("shift")
 
 
 @changes
@@ -551,6 +558,32 @@ def starred_arguments():
         return x * owner.scale + shift
 
     return (lambda *args: helper(*args, **options)), setter(box, "scale", 3.0), lambda: options.update(shift=2.0)
+
+
+@changes
+def starred_parameter_that_may_be_replaced():
+    box, others = Box(scale=2.0), [Box(scale=1.0)]
+
+    def helper(x, *owners):
+        if x.dim() == 1:
+            owners = others
+        return x * owners[0].scale
+
+    return (lambda acc: helper(acc, box)), setter(box, "scale", 3.0)
+
+
+@changes
+def constructor_that_calls_a_method():
+    box = Box(scale=2.0)
+
+    class Gain:
+        def __init__(self):
+            self.value = self.update()
+
+        def update(self):
+            return box.scale
+
+    return (lambda acc: acc * Gain().value), setter(box, "scale", 3.0)
 
 
 @changes
@@ -740,6 +773,7 @@ def doubtful():
         lambda acc: acc * eval("SCALE"),
         lambda acc: acc * float("{0.scale}".format(box)),  # noqa: UP030, UP032
         lambda acc: acc * len(f"{box}"),
+        lambda acc: acc * len("%s" % box),  # noqa: UP031
         lambda acc: acc * array[0],
         lambda acc: acc * np.random.rand(),
         lambda acc: acc * random.random(),

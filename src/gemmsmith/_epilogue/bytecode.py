@@ -8,6 +8,7 @@ with `UNKNOWN`, so only the instructions that keep a path exact need rules of th
 from __future__ import annotations
 
 import dis
+import inspect
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -124,7 +125,8 @@ class _Scan:
         assigned = _assignments(code)
         self.variables = {name: path for name, path in variables.items() if not assigned[name]}
         self.escape(*(path for name, path in variables.items() if assigned[name]))
-        not_local = {*parameters(code), *code.co_freevars}
+        starred = bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
+        not_local = {*code.co_varnames[: len(parameters(code)) + starred], *code.co_freevars}
         self.assigned_once = {name for name, count in assigned.items() if count == 1} - not_local
 
     def run(self) -> list[Use]:
@@ -176,6 +178,7 @@ class _Scan:
         elif name in ("STORE_FAST", "STORE_DEREF"):
             self.assign(value, *self.pop(1))
         elif name == "LOAD_CONST":
+            self.formatting |= isinstance(value, str) and ("%s" in value or "%r" in value)
             push(Path("constant", value) if isinstance(value, (int, str, tuple)) else UNKNOWN)
         elif name == "LOAD_GLOBAL":
             self.stack += [NULL] * (effect - 1) + [Path("global", value)]

@@ -108,12 +108,12 @@ def contents(guards: Guards, owner: Ref) -> list[Ref]:
 
 
 def item(guards: Guards, owner: Ref, index: Ref) -> Ref | None:
-    """`owner[index]` in a plain list, tuple or dict, which spares reading the other items. Otherwise None."""
-    container, key = owner.value, index.value
-    if type(container) is dict:
+    """`owner[index]` in a standard container, which spares reading the other items. Otherwise None."""
+    container, key, present = owner.value, index.value, False
+    if type(container) in (dict, nn.ModuleDict, nn.ParameterDict):
         present = type(key) in (int, str) and key in container
-    else:
-        present = type(container) in (tuple, list) and type(key) is int and -len(container) <= key < len(container)
+    elif type(container) in (tuple, list, nn.Sequential, nn.ModuleList, nn.ParameterList):
+        present = type(key) is int and -len(container) <= key < len(container)
     return guards.bind(f"{owner}[{index}]", container[key]) if present else None
 
 

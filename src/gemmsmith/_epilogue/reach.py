@@ -11,6 +11,7 @@ from __future__ import annotations
 import builtins
 import enum
 import functools
+import itertools
 import os
 import re
 import sys
@@ -30,6 +31,9 @@ from gemmsmith._epilogue.guards import Doubt, Guards, Ref, dotted
 Value = Ref | Literal["fresh"] | None
 Keywords = Mapping[str, Value] | None  # None: there may be further arguments, by position or by name
 
+_MODULE_CALL = nn.Module.__call__
+_FUNCTION_APPLY = vars(torch.autograd.Function)["apply"].__func__
+_TENSOR_METHODS = vars(torch.Tensor)  # a live view
 _LIBRARY_FILE = re.compile(rf"(site|dist)-packages|^<frozen |^{re.escape(os.path.dirname(functools.__file__))}")
 
 # Special methods that no operator or builtin of an epilogue reaches. Formatting and stores are judged apart.
@@ -59,7 +63,7 @@ class _Walk:
         self.guards = guards
         self.where = ""  # "file:line: " in the user's code
         self.escaped: dict[Ref, None] = {}  # an ordered set
-        self.loose: dict[str, str] = {}  # name -> where
+        self.loose: dict[tuple[str, bool], str] = {}  # (name, whether its owner was fresh) -> where
         self.called: set[object] = set()
         self.appended: dict[Ref, str] = {}  # list -> where
         self.indexed: set[Ref] = set()
@@ -67,17 +71,12 @@ class _Walk:
 
     def settle(self) -> None:
         """Applies every loose name to every escaped value, until that turns up no more of either."""
-        tensor_class = self.guards.hold(self.guards.constant(vars(torch.Tensor)), vars(torch.Tensor))
-        done: set[tuple[Ref, str]] = set()
-        while pairs := [
-            (ref, name) for ref in (tensor_class, *self.escaped) for name in self.loose if (ref, name) not in done
-        ]:
+        done: set[object] = set()
+        while pairs := [pair for pair in itertools.product(self.escaped, self.loose) if pair not in done]:
             done.update(pairs)
-            for ref, name in pairs:
-                self.where = self.loose[name]
-                if ref is tensor_class:
-                    self.tensor_method(ref, name)
-                elif not _names_a_tensor_method(ref.value, name):
+            for ref, (name, fresh) in pairs:
+                self.where = self.loose[name, fresh]
+                if _may_meet(ref.value, name, fresh):
                     self.escape(self.attribute(ref, name))
         for ref, where in self.appended.items():
             if ref in self.escaped or ref in self.indexed:
@@ -88,12 +87,16 @@ class _Walk:
                 self.where = self.formats
                 raise Doubt(f"may turn a {type(ref.value).__qualname__} into text")
 
-    def tensor_method(self, tensor_class: Ref, name: str) -> None:
-        """`acc.name` may be something that the user added to torch.Tensor."""
-        if name in tensor_class.value:
-            self.escape(self.guards.bind(f"{tensor_class}[{name!r}]", tensor_class.value[name]))
+    def loosen(self, name: str, fresh: bool = False) -> None:
+        if (name, fresh) in self.loose:
+            return
+        self.loose[name, fresh] = self.where
+        # `acc.name` may be something that the user added to torch.Tensor.
+        methods = self.guards.hold(self.guards.constant(_TENSOR_METHODS), _TENSOR_METHODS)
+        if name in _TENSOR_METHODS:
+            self.escape(self.guards.bind(f"{methods}[{name!r}]", _TENSOR_METHODS[name]))
         else:
-            self.guards.require_absent(name, tensor_class)
+            self.guards.require_absent(name, methods)
 
     def escape(self, *values: Value) -> None:
         for ref in values:
@@ -126,8 +129,7 @@ class _Walk:
 
     def attribute(self, owner: Value, name: str) -> Value:
         if not isinstance(owner, Ref):
-            if owner is None or not trusted.MUTATORS.fullmatch(name):
-                self.loose.setdefault(name, self.where)
+            self.loosen(name, fresh=owner is not None)
             return None
         if _is_data(owner.value):
             return None
@@ -143,7 +145,7 @@ class _Walk:
         if found is None and hasattr(type(owner.value), name):  # a native method may return its owner, or an item
             self.escape(owner)
             if issubclass(type(owner.value), torch.Tensor):
-                self.loose.setdefault(name, self.where)
+                self.loosen(name)
         return found
 
     def call(self, callee: Value, args: Sequence[Value], keywords: Keywords) -> None:
@@ -167,10 +169,10 @@ class _Walk:
             if kind is type and issubclass(value, nn.Module):
                 objects.require_no_hooks(guards, None)
             self.escape(*given)
-        elif value is nn.Module.__call__ and args and isinstance(args[0], Ref):
+        elif value is _MODULE_CALL and args and isinstance(args[0], Ref):
             objects.require_no_hooks(guards, args[0])
             self.call(self.attribute(args[0], "forward"), args[1:], keywords)
-        elif value is vars(torch.autograd.Function)["apply"].__func__ and args:
+        elif value is _FUNCTION_APPLY and args:
             self.escape(*given[1:])
             self.call_autograd_function(args[0])
         elif kind is types.FunctionType and _torch.is_transparent_wrapper(value):
@@ -348,6 +350,9 @@ def _is_data(value: object) -> bool:
     return value is None or value is ... or value is NotImplemented or trusted.key_term(value) is not None
 
 
-def _names_a_tensor_method(value: object, name: str) -> bool:
-    """A loose `.float()` or `.to()` is a tensor's. A module's would only convert its parameters."""
-    return objects.defined(type(value), name)[0] is nn.Module and hasattr(torch.Tensor, name)
+def _may_meet(value: object, name: str, fresh: bool) -> bool:
+    """Whether a loose name could be applied to this escaped value."""
+    if fresh:  # then the value can only be the class of a new instance
+        return issubclass(type(value), type)
+    # A loose `.float()` or `.to()` is a tensor's. A module's would only convert its parameters.
+    return not (objects.defined(type(value), name)[0] is nn.Module and hasattr(torch.Tensor, name))
