@@ -10,7 +10,6 @@ from gemmsmith._epilogue.scalar import (
     Operand,
     Unsupported,
     Value,
-    as_value,
     exceeds,
     exp,
     expm1,
@@ -86,20 +85,12 @@ def prelu_slope_backward(grad: Value, x: Value) -> Value:
     return select(exceeds(x, 0), 0, grad * x)
 
 
-def _mean_slope(x: Value, lower: Operand, upper: Operand, training: Operand) -> Value:
-    if literal(training) != 0:
-        raise Unsupported("rrelu draws random slopes in training")
-    return (as_value(lower, x.dtype) + upper) * 0.5
-
-
-@lowers("rrelu_with_noise_functional[0]", unread=(1,))
-def rrelu(x: Value, lower: Operand = 1 / 8, upper: Operand = 1 / 3, training: Operand = False) -> Value:
-    return leaky_relu(x, _mean_slope(x, lower, upper, training))
-
-
+# Outside training, the forward op is traced as leaky_relu.
 @lowers("rrelu_with_noise_backward", unread=(2, 6))
 def rrelu_backward(grad: Value, x: Value, lower: Value, upper: Value, training: Value) -> Value:
-    return leaky_relu_backward(grad, x, _mean_slope(x, lower, upper, training))
+    if literal(training) != 0:
+        raise Unsupported("rrelu draws random slopes in training")
+    return leaky_relu_backward(grad, x, (lower + upper) * 0.5)
 
 
 @lowers("elu")
@@ -110,7 +101,7 @@ def elu(x: Value, alpha: Operand = 1, scale: Operand = 1, input_scale: Operand =
 @lowers("elu_backward")
 def elu_backward(grad: Value, alpha: Value, scale: Value, input_scale: Value, is_result: Value, x: Value) -> Value:
     below = select(is_result > 0, x + alpha * scale, exp(x * input_scale) * (alpha * scale))
-    return grad * select(x <= 0, below * input_scale, scale)
+    return select(x <= 0, grad * input_scale * below, grad * scale)
 
 
 @lowers("celu")
@@ -126,9 +117,10 @@ def gelu(x: Value, approximate: str = "none") -> Value:
 @lowers("gelu_backward")
 def gelu_backward(grad: Value, x: Value, approximate: str = "none") -> Value:
     if approximate == "tanh":
-        cdf = tanh_cdf(x)
+        tail = tanh_cdf(-abs(x))  # 1 - cdf would lose digits that x ** 3 then magnifies
+        cdf = select(exceeds(x, 0), 1 - tail, tail)
         scale = math.sqrt(8 / math.pi)
-        density = cdf * (1 - cdf) * (x * x * (3 * 0.044715 * scale) + scale)
+        density = tail * (1 - tail) * (x * x * (3 * 0.044715 * scale) + scale)
     else:
         cdf = normal_cdf(x)
         density = exp(x * x * -0.5) * (1 / math.sqrt(2 * math.pi))
@@ -180,6 +172,12 @@ def softplus_backward(grad: Value, x: Value, beta: Value, threshold: Value) -> V
 @lowers("log_sigmoid_forward[0]")
 def log_sigmoid(x: Value) -> Value:
     return minimum(x, 0) - log1p(exp(-abs(x)))
+
+
+@lowers("log_sigmoid_forward[1]")
+def log_sigmoid_buffer(x: Value) -> Value:
+    """Scratch for the CPU's backward op. No rule reads it."""
+    return exp(-abs(x))
 
 
 @lowers("log_sigmoid_backward", unread=(2,))

@@ -161,7 +161,7 @@ def power(x: Value, exponent: Value) -> Value:
         return as_value(1, x.dtype)
     if n in (0.5, -0.5):
         return scalar.sqrt(x) if n == 0.5 else scalar.rsqrt(x)
-    if n in range(1, _LONGEST_PRODUCT + 1):
+    if n is not None and n in range(1, _LONGEST_PRODUCT + 1):
         return _product(x, int(n))
     if n in (-1, -2) and x.dtype.is_floating_point:
         return 1 / _product(x, int(-n))
@@ -173,11 +173,6 @@ def _product(x: Value, count: int) -> Value:
         return x
     half = _product(x, count // 2)
     return half * half * x if count % 2 else half * half
-
-
-@lowers("square")
-def square(x: Value) -> Value:
-    return x * x
 
 
 @lowers("round")
@@ -342,5 +337,5 @@ def atan2(y: Value, x: Value) -> Value:
 
 @lowers("hypot")
 def hypot(x: Value, y: Value) -> Value:
-    length = maximum(abs(x), abs(y)) * scalar.sqrt(1 + square(_slope(x, y)))
+    length = maximum(abs(x), abs(y)) * scalar.sqrt(1 + _product(_slope(x, y), 2))
     return select(isinf(x) | isinf(y), math.inf, length)

@@ -165,7 +165,7 @@ divide = Primitive("divide", torch.div, "math::divide<{accuracy}>({0}, {1})", sl
 quotient = Primitive(
     "quotient", lambda x, y: torch.div(x, y, rounding_mode="trunc"), None, "math::quotient({0}, {1})", 25, 3
 )
-fmod = Primitive("fmod", torch.fmod, "fmodf({0}, {1})", slots=40, special=2, errors="step")
+fmod = Primitive("fmod", torch.fmod, "fmodf({0}, {1})", slots=60, special=2, errors="step")
 power = Primitive("power", torch.pow, "powf({0}, {1})", "math::power({0}, {1})", slots=70, special=2)
 copysign = Primitive("copysign", torch.copysign, "copysignf({0}, {1})")
 
@@ -211,11 +211,11 @@ tanh_cdf = Primitive(
     slots=6,
     special=2,
 )
-erf = Primitive("erf", torch.erf, "erff({0})", slots=24, special=1)
+erf = Primitive("erf", torch.erf, "math::erf<{accuracy}>({0})", slots=17, special=1)
 erfc = Primitive("erfc", torch.erfc, "erfcf({0})", slots=45, special=4)
 erfinv = Primitive("erfinv", torch.erfinv, "erfinvf({0})", slots=28, special=2)
-sin = Primitive("sin", torch.sin, "math::sin<{accuracy}>({0})", slots=40, special=4)
-cos = Primitive("cos", torch.cos, "math::cos<{accuracy}>({0})", slots=36, special=4)
+sin = Primitive("sin", torch.sin, "math::sin({0})", slots=40, special=4)
+cos = Primitive("cos", torch.cos, "math::cos({0})", slots=36, special=4)
 asin = Primitive("asin", torch.asin, "asinf({0})", slots=26, special=1)
 acos = Primitive("acos", torch.acos, "acosf({0})", slots=28, special=1)
 atan = Primitive("atan", torch.atan, "atanf({0})", slots=20, special=1)
@@ -310,31 +310,31 @@ def accuracies(outputs: Sequence[Value], stored: Sequence[torch.dtype], fast_mat
     return needs
 
 
-def _varying(outputs: Iterable[Value]) -> list[Value]:
+def _varying(outputs: Iterable[Value]) -> dict[Value, None]:
     """The values that differ from element to element. The rest are computed once, outside the loop."""
     found: dict[Value, None] = {}
     for value in walk(outputs):
         if (value.op is LEAF and not isinstance(value.source, Number)) or any(x in found for x in value.args):
             found[value] = None
-    return list(found)
+    return found
 
 
 def cost(outputs: Iterable[Value]) -> tuple[float, float]:
     """Roughly, the instructions issued for one evaluation, and how many go to the special-function unit."""
     values = _varying(outputs)
-    return float(sum(x.op.slots for x in values)), float(sum(x.op.special for x in values))
+    # A divisor that is the same for all elements is inverted once, which leaves two products.
+    costs = [(2, 0) if x.op is divide and x.args[1] not in values else (x.op.slots, x.op.special) for x in values]
+    return float(sum(slots for slots, _ in costs)), float(sum(special for _, special in costs))
 
 
 def live(outputs: Iterable[Value]) -> int:
     """Roughly, the most values that one evaluation holds at a time."""
     outputs = list(outputs)
-    needed = set(outputs)
     values = _varying(outputs)
-    varying = set(values)
-    needed &= varying
+    needed = {x for x in outputs if x in values}
     peak = len(needed)
     for value in reversed(values):
         needed.discard(value)
-        needed.update(varying.intersection(value.args))
+        needed.update(x for x in value.args if x in values)
         peak = max(peak, len(needed))
     return peak

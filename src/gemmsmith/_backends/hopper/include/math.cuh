@@ -10,11 +10,11 @@ namespace math {
 
 // A host compiler is given its own versions of these. Those marked ftz take subnormals for zero.
 #ifdef __CUDACC__
-#define UNARY_INSTRUCTION(name, instruction)         \
-  DEVICE float name(float x) {                       \
-    float y;                                         \
+#define UNARY_INSTRUCTION(name, instruction)        \
+  DEVICE float name(float x) {                      \
+    float y;                                        \
     asm(instruction " %0, %1;" : "=f"(y) : "f"(x)); \
-    return y;                                        \
+    return y;                                       \
   }
 UNARY_INSTRUCTION(ex2_ftz, "ex2.approx.ftz.f32")
 UNARY_INSTRUCTION(lg2_ftz, "lg2.approx.ftz.f32")
@@ -55,7 +55,7 @@ DEVICE float polynomial(float x, float constant, Rest... rest) {
   return fmaf(polynomial(x, rest...), x, constant);
 }
 
-// From `single` up this is correctly rounded for quotients above 2^-100, and within an ulp below.
+// From `single` up this is correctly rounded for quotients above 2^-100, and within a few ulp below.
 // The built-in division calls a subroutine for rare operands.
 template <Accuracy accuracy>
 DEVICE float divide(float x, float y) {
@@ -144,7 +144,7 @@ DEVICE float logistic(float x, float linear, float cubic) {
   };
   if constexpr (accuracy == Accuracy::fast) return fmaf(tanh_approx(argument(0.5f)), 0.5f, 0.5f);
   if constexpr (accuracy == Accuracy::half) return rcp_ftz(1.0f + ex2_ftz(argument(-LOG2_E)));
-  return divide<accuracy>(1.0f, 1.0f + expf(argument(-1.0f)));
+  return 0.25f * rcp_ftz(fmaf(expf(argument(-1.0f)), 0.25f, 0.25f));  // the quarter keeps subnormal results
 }
 
 template <Accuracy accuracy>
@@ -158,14 +158,26 @@ DEVICE float tanh_cdf(float x) {
   return logistic<accuracy, true>(x, 1.59576912f, 1.59576912f * 0.044715f);
 }
 
+// normal_cdf(-|x|) within 3e-7, from a minimax fit to its log2. The fit falls without end, so x needs no clamp.
+DEVICE float normal_tail(float x) {
+  return ex2_ftz(polynomial(fabsf(x), -1.0f, -1.15111713f, -0.459105243f, -0.0527926789f, 7.46298013e-3f,
+                            -4.21110443e-4f, -7.66237718e-5f, 1.78002998e-5f, -1.13930664e-6f));
+}
+
 template <Accuracy accuracy>
 DEVICE float normal_cdf(float x) {
   if constexpr (accuracy == Accuracy::fast) return tanh_cdf<accuracy>(x);
   if constexpr (accuracy >= Accuracy::single) return fmaf(erff(x * 0.707106781f), 0.5f, 0.5f);
-  // A minimax fit to log2 of the tail, which it gives within 2e-7. It falls without end, so x needs no clamp.
-  const float tail = ex2_ftz(polynomial(fabsf(x), -1.0f, -1.15111713f, -0.459105243f, -0.0527926789f, 7.46298013e-3f,
-                                        -4.21110443e-4f, -7.66237718e-5f, 1.78002998e-5f, -1.13930664e-6f));
+  const float tail = normal_tail(x);
   return select(x > 0.0f, 1.0f - tail, tail);
+}
+
+template <Accuracy accuracy>
+DEVICE float erf(float x) {
+  if constexpr (accuracy >= Accuracy::single) return erff(x);
+  const float direct = copysignf(fmaf(normal_tail(x * 1.41421356f), -2.0f, 1.0f), x);
+  if constexpr (accuracy == Accuracy::fast) return direct;
+  return select(fabsf(x) < 0.0625f, x * polynomial(x * x, 1.12837917f, -1.12837917f / 3), direct);
 }
 
 // x / 2pi, less the nearest whole number. sinf does this with an array on the stack.
@@ -183,21 +195,16 @@ DEVICE double turns(float x) {
 DEVICE float sin_of_turns(double part) {
   const float angle = float(part * 6.283185307179586);
   const float square = angle * angle;
-  return fmaf(angle * square, polynomial(square, -0.166666595f, 8.33306623e-3f, -1.98096014e-4f, 2.60577723e-6f), angle);
+  const float fit = polynomial(square, -0.166666595f, 8.33306623e-3f, -1.98096014e-4f, 2.60577723e-6f);
+  return fmaf(angle * square, fit, angle);
 }
 
-template <Accuracy accuracy>
 DEVICE float sin(float x) {
-  if constexpr (accuracy == Accuracy::fast) return __sinf(x);
   const double part = turns(x);
   return select(x == 0.0f, x, sin_of_turns(fabs(part) > 0.25 ? copysign(0.5, part) - part : part));
 }
 
-template <Accuracy accuracy>
-DEVICE float cos(float x) {
-  if constexpr (accuracy == Accuracy::fast) return __cosf(x);
-  return sin_of_turns(0.25 - fabs(turns(x)));
-}
+DEVICE float cos(float x) { return sin_of_turns(0.25 - fabs(turns(x))); }
 
 DEVICE u32 magnitude(int x) { return x < 0 ? -u32(x) : u32(x); }
 DEVICE u64 magnitude(i64 x) { return x < 0 ? -u64(x) : u64(x); }
