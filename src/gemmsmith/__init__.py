@@ -1,6 +1,8 @@
-"""Matrix products with any PyTorch function fused in."""
+"""Matrix products with any PyTorch function fused in. Only the names in `__all__` are public."""
 
 from gemmsmith._errors import EpilogueError, FusionWarning, RetraceWarning
+from gemmsmith._explain import explain
+from gemmsmith._products import linear, matmul
 
 __version__ = "0.1.0"
-__all__ = ["EpilogueError", "FusionWarning", "RetraceWarning"]
+__all__ = ["EpilogueError", "FusionWarning", "RetraceWarning", "explain", "linear", "matmul"]

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import sys
 import types
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any, TypeAlias, cast
 
 import torch
+import torch._guards
 from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -19,7 +22,6 @@ Op: TypeAlias = torch._ops.OpOverload  # type: ignore[type-arg]
 Guard: TypeAlias = Callable[[], AbstractContextManager[None]]
 
 no_autocast: Guard = _C._DisableAutocast
-no_dispatch_modes: Guard = _C._DisableTorchDispatch
 no_function_modes: Guard = _C.DisableTorchFunction
 
 
@@ -46,6 +48,7 @@ class Schema:
     returns: tuple[str | None, ...]  # for each result, the written parameter that it is, if any
     is_view: bool
     is_aten: bool
+    is_random: bool
     is_factory: bool  # it is told the dtype and device of its result
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -76,6 +79,7 @@ def schema(op: Op) -> Schema:
         returns=tuple(r.alias_info and owners.get(frozenset(r.alias_info.before_set)) for r in native.returns),
         is_view=op.is_view,
         is_aten=op.namespace == "aten",
+        is_random=torch.Tag.nondeterministic_seeded in op.tags,
         is_factory=op.namespace == "aten" and {"dtype", "device"} <= {p.name for p in parameters if p.keyword},
     )
 
@@ -93,12 +97,48 @@ def only_dispatch_mode(mode: DispatchMode) -> Iterator[None]:
     """Runs under `mode` alone. `with mode:` would leave outer modes watching, and sets flags that threads share."""
     outer = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
     _C._push_on_torch_dispatch_stack(mode)
+    # Checkpointing counts what autograd saves, and would find less when a later call needs no trace.
+    hooks_were_off = _C._autograd._saved_tensors_hooks_set_tracing(True)
     try:
-        yield
+        with _compiled_functions_inlined() if "torch._dynamo" in sys.modules else nullcontext():
+            yield
     finally:
+        _C._autograd._saved_tensors_hooks_set_tracing(hooks_were_off)
         _C._pop_torch_dispatch_stack(None)
         for other in reversed(outer):
             _C._push_on_torch_dispatch_stack(other)
+
+
+@contextmanager
+def _compiled_functions_inlined() -> Iterator[None]:
+    """Has `torch.compile`'s wrappers call the plain function, as they do inside a meta kernel.
+
+    Under a mode Dynamo would compile the mode's handler, and never again the user's function. `set_stance` would
+    prevent that too, but for every thread.
+    """
+    local = torch._guards._TLS
+    outer = getattr(local, "tracing_context", None)
+    local.tracing_context = SimpleNamespace(fake_mode=SimpleNamespace(in_kernel_invocation=True))
+    try:
+        yield
+    finally:
+        local.tracing_context = outer
+
+
+def dispatch_modes() -> list[TorchDispatchMode]:
+    return [_C._get_dispatch_stack_at(position) for position in range(_C._len_torch_dispatch_stack())]
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Runs ops with no mode or transform in the way."""
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableFuncTorch():
+        yield
+
+
+def is_transformed(argument: Any) -> bool:
+    """Whether this is one of the wrappers that `torch.vmap` and `torch.func.grad` put round a tensor."""
+    return isinstance(argument, torch.Tensor) and _C._functorch.is_functorch_wrapped_tensor(argument)
 
 
 def dispatch_state() -> Guard:

@@ -1,0 +1,146 @@
+"""Picks the path by which each capture is read and each output is written. The names are those of the C++ types."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+
+from gemmsmith._epilogue.columns import Piece
+from gemmsmith._epilogue.elements import Load, Lookup
+from gemmsmith._epilogue.index import Index, Term, dot
+from gemmsmith._epilogue.plan import Plan, Segment
+from gemmsmith._problem import ALIGNMENT, Layout, Problem
+
+STEP_WIDTHS = (64, 32, 16)  # groups in one step of the epilogue
+SWIZZLE_BYTES = 128  # the longest row of a window
+MAX_VECTORS = 8  # each holds registers through the main loop
+MAX_MATRIX_BYTES = 16  # for each group, over all captures staged as matrices
+
+Path = Literal["RowVector", "ColumnVector", "Matrix", "Scattered", "BulkOutput", "ScatteredOutput"]
+
+
+@dataclass(frozen=True)
+class Access:
+    """One element of a tensor for each row and group, or two neighbouring ones."""
+
+    path: Path
+    node: int
+    dtype: torch.dtype
+    address: Index
+    members: tuple[Load, ...] | tuple[Piece, ...]
+    lookup: Lookup | None = None
+    widest_step: int = STEP_WIDTHS[0]
+
+    @property
+    def group_bytes(self) -> int:
+        return len(self.members) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """What one segment reads and writes."""
+
+    segment: Segment
+    reads: tuple[Access, ...]
+    writes: tuple[Access, ...]
+
+
+def route(problem: Problem, plan: Plan, layouts: Mapping[int, Layout]) -> tuple[Traffic, ...]:
+    """`layouts` describes each node that the kernel loads or stores."""
+    routed = []
+    vectors = matrix_bytes = 0
+    for segment in plan.segments:
+        reads: list[Access] = []
+        for access in _reads(problem, segment, layouts):
+            vectors += access.path in ("RowVector", "ColumnVector")
+            matrix_bytes += access.group_bytes if access.path == "Matrix" else 0
+            full = matrix_bytes > MAX_MATRIX_BYTES if access.path == "Matrix" else vectors > MAX_VECTORS
+            reads += (
+                [_single("Scattered", load) for load in access.members if isinstance(load, Load)] if full else [access]
+            )
+        routed.append(Traffic(segment, tuple(reads), tuple(_writes(problem, segment, layouts))))
+    return tuple(routed)
+
+
+def batch_strides(problem: Problem, address: Index) -> tuple[int, int] | None:
+    """The distances between rows and between products, where two numbers say it all."""
+    terms = address.along("row")
+    row = terms[0].stride if terms and problem.m > 1 else 0
+    batch = terms[-1].stride * problem.m // terms[-1].unit if terms and problem.batches > 1 else 0
+    plain = Index.of(0, [Term("row", 1, problem.m, row), Term("row", problem.m, problem.batches, batch)])
+    return (row, batch) if plain.terms == terms else None
+
+
+def _single(path: Path, load: Load) -> Access:
+    return Access(path, load.node, load.dtype, load.address, (load,), load.lookup)
+
+
+def _reads(problem: Problem, segment: Segment, layouts: Mapping[int, Layout]) -> list[Access]:
+    found, matrices = [], []
+    for load in segment.loads():
+        if not load.address.along("column"):
+            found.append(_single("RowVector", load))
+        elif not load.lookup and all(term.unit % problem.m == 0 for term in load.address.along("row")):
+            found.append(_single("ColumnVector", load))
+        else:
+            matrices.append(_single("Matrix", load))
+    for access in _pair_up(matrices):
+        if step := _vector_step(access, segment, layouts[access.node]):
+            found.append(replace(access, widest_step=step))
+        else:
+            found += [_single("Scattered", load) for load in access.members if isinstance(load, Load)]
+    return found
+
+
+def _writes(problem: Problem, segment: Segment, layouts: Mapping[int, Layout]) -> list[Access]:
+    singles = []
+    for piece in segment.pieces:
+        layout = layouts[piece.node]
+        singles.append(Access("BulkOutput", piece.node, layout.dtype, dot(piece.position, layout.strides), (piece,)))
+    found = []
+    for access in _pair_up(singles):
+        if batch_strides(problem, access.address) and (step := _vector_step(access, segment, layouts[access.node])):
+            found.append(replace(access, widest_step=step))
+        else:
+            found.append(
+                replace(access, path="ScatteredOutput", widest_step=_dividing(SWIZZLE_BYTES // access.group_bytes))
+            )
+    return found
+
+
+def _pair_up(accesses: Sequence[Access]) -> list[Access]:
+    """Joins those that take the even and the odd elements of the same rows."""
+    waiting = sorted(accesses, key=lambda access: (access.node, access.address.offset))
+    joined = []
+    while waiting:
+        access = waiting.pop(0)
+        columns = access.address.along("column")
+        if columns and columns[0].stride == 2 and 2 * access.dtype.itemsize * STEP_WIDTHS[-1] <= SWIZZLE_BYTES:
+            wanted = (access.node, access.lookup, access.address + 1)
+            if odd := next((other for other in waiting if (other.node, other.lookup, other.address) == wanted), None):
+                waiting.remove(odd)
+                access = replace(access, members=(*access.members, *odd.members))  # type: ignore[arg-type]
+        joined.append(access)
+    return joined
+
+
+def _vector_step(access: Access, segment: Segment, layout: Layout) -> int:
+    """The widest step whose rows are each one aligned stretch of memory, or 0."""
+    columns = access.address.along("column")
+    if not columns or (columns[0].unit, columns[0].stride) != (1, len(access.members)):
+        return 0
+    size = access.dtype.itemsize
+    jumps = [term.stride * size for term in (*columns[1:], *access.address.along("row"))]
+    jumps += [layout.misalignment + access.address.offset * size, access.lookup.stride * size if access.lookup else 0]
+    if math.gcd(*jumps) % ALIGNMENT:
+        return 0
+    stretch = columns[0].size if columns[0].size < segment.count else 0
+    return _dividing(SWIZZLE_BYTES // access.group_bytes, segment.first, stretch)
+
+
+def _dividing(*numbers: int) -> int:
+    return next((step for step in STEP_WIDTHS if math.gcd(*numbers) % step == 0), 0)

@@ -1,0 +1,88 @@
+"""The kernel's one argument, `Params`: its C++ fields, and the bytes that fill them."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from gemmsmith._ir import Number
+
+MAP_BYTES = 128
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """What the copy engine is told of a tensor. Axes run from the innermost, and distances are in bytes."""
+
+    tensor: int  # its place among the kernel's tensors
+    offset: int
+    itemsize: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]  # of all axes but the first
+    box: tuple[int, ...]
+
+
+@dataclass
+class Arguments:
+    """Grows as source is written: each method returns the C++ that reads what it was given.
+
+    Sizes and strides are arguments, not constants, so that one kernel serves many shapes. The fields that change from
+    call to call come straight after the maps.
+    """
+
+    tensors: int  # a, b, then those that are loaded, then those that are stored
+    shape: tuple[int, ...]  # the fields of `Shape`
+    maps: list[TensorMap]  # of a and b, then of outputs
+    numbers: dict[Number, str] = field(default_factory=dict)
+    distances: list[int] = field(default_factory=list)
+    counts: list[int] = field(default_factory=list)
+
+    def number(self, number: Number) -> str:
+        if number not in self.numbers:
+            place = sum(_is_real(other) == _is_real(number) for other in self.numbers)
+            self.numbers[number] = f"p.reals[{place}]" if _is_real(number) else f"p.integers[{place}]"
+        return self.numbers[number]
+
+    def distance(self, elements: int) -> str:
+        self.distances.append(elements)
+        return f"p.distances[{len(self.distances) - 1}]"
+
+    def count(self, count: int) -> str:
+        self.counts.append(count)
+        return f"p.counts[{len(self.counts) - 1}]"
+
+    def declaration(self) -> list[str]:
+        reals = sum(map(_is_real, self.numbers))
+        arrays = [
+            ("TensorMap outputs", len(self.maps) - 2),
+            ("void* tensors", self.tensors),
+            ("i64 integers", len(self.numbers) - reals),
+            ("float reals", reals + reals % 2),
+            ("i64 distances", len(self.distances)),
+            ("u32 counts", len(self.counts)),
+        ]
+        fields = ["HalfOperands::Maps operands", *(f"{name}[{size}]" for name, size in arrays if size), "Shape shape"]
+        return ["struct Params {", *(f"  {field};" for field in fields), "};"]
+
+    @property
+    def number_bytes(self) -> int:
+        reals = sum(map(_is_real, self.numbers))
+        return 8 * (len(self.numbers) - reals // 2)
+
+    def pack_numbers(self, values: Sequence[float]) -> bytes:
+        """They follow the tensors' addresses."""
+        # ctypes wraps integers and takes a huge float to infinity, as PyTorch's casts do.
+        integers = [ctypes.c_int64(int(values[number.slot])) for number in self.numbers if not _is_real(number)]
+        reals = [ctypes.c_float(values[number.slot]) for number in self.numbers if _is_real(number)]
+        return b"".join(map(bytes, [*integers, *reals])) + bytes(len(reals) % 2 * 4)
+
+    def pack_sizes(self) -> bytes:
+        """They follow the numbers."""
+        words = (*self.counts, *self.shape)
+        return struct.pack(f"<{len(self.distances)}q{len(words)}I", *self.distances, *words)
+
+
+def _is_real(number: Number) -> bool:
+    return number.kind is float

@@ -1,0 +1,66 @@
+// Where things are: tiles in the product, elements in a thread, bytes in shared memory. Plain arithmetic only.
+#pragma once
+#include "types.cuh"
+
+// The PARTS columns of acc that meet in the epilogue are a *group*. With no gate, a group is a column.
+constexpr int TILE_GROUPS = BLOCK_N / PARTS;
+constexpr int CLUSTER = CLUSTER_M * CLUSTER_N;
+// The rows of one consumer warpgroup, in *slabs* of 64: one wgmma each.
+constexpr int CONSUMER_ROWS = PINGPONG ? BLOCK_M : BLOCK_M / 2;
+constexpr int SLABS = CONSUMER_ROWS / 64;
+// A warp's epilogue takes *steps* of 16 rows by STEP_GROUPS groups.
+constexpr int SLAB_STEPS = TILE_GROUPS / STEP_GROUPS;
+constexpr int STEPS = SLABS * SLAB_STEPS;
+constexpr int ELEMENTS = STEP_GROUPS / 2;
+
+struct Shape {
+  int rows;  // of one product of the batch
+  int depth;  // in stages
+  int run;  // how many neighbouring columns belong to one part
+  u32 down, across;  // clusters of tiles in one product
+  u32 band;
+  u32 clusters;  // of tiles, in the whole batch
+  u32 inner_batch;
+  u32 a_batch_masks[2], b_batch_masks[2];  // zero where the operand is broadcast
+};
+
+struct Tile {
+  int batch, row, group;
+};
+
+// Clusters run down a band before they move sideways, so that those in flight share operands in L2. Bands go left and
+// right in turn, so that each starts on the columns of B that were used last.
+DEVICE Tile locate_tile(const Shape& shape, u32 index, u32 rank) {
+  const u32 batch = index / (shape.down * shape.across), within = index % (shape.down * shape.across);
+  const u32 band = within / (shape.band * shape.across), top = band * shape.band;
+  const u32 height = min(shape.band, shape.down - top), rest = within - top * shape.across;
+  const u32 down = top + rest % height, across = band % 2 ? shape.across - 1 - rest / height : rest / height;
+  return {int(batch), int(down * CLUSTER_M + rank % CLUSTER_M) * BLOCK_M, int(across * CLUSTER_N + rank / CLUSTER_M) * TILE_GROUPS};
+}
+
+// The column of B that position `at` of a tile holds. The parts of a gate are loaded as strips, side by side, which puts
+// the columns of a group in one thread. Interleaved pairs are in one thread as they are.
+DEVICE int b_column(const Shape& shape, int first_group, int at) {
+  if (PARTS == 1 || INTERLEAVED) return first_group * PARTS + at;
+  const int part = at / TILE_GROUPS, group = first_group + at % TILE_GROUPS;
+  return RUN ? (group / max(RUN, 1) * PARTS + part) * RUN + group % max(RUN, 1) : part * shape.run + group;
+}
+
+// wgmma gives a thread two rows, 8 apart, and of every 8 columns two neighbours. These place element `e` of a step.
+DEVICE int element_half(int e) { return e / 2 % 2; }
+
+DEVICE int element_row(int lane, int e) { return lane / 4 + 8 * element_half(e); }
+
+DEVICE int element_group(int lane, int e) {
+  return e / 4 * 8 + (INTERLEAVED ? e % 2 * 4 + lane % 4 : lane % 4 * 2 + e % 2);
+}
+
+// The accumulator register that holds one part of an element, for a step counted within its slab.
+DEVICE int element_register(int step, int part, int e) {
+  if (INTERLEAVED) return (step * ELEMENTS + e / 4 * 4 + e % 2 * 2 + element_half(e)) * 2 + part;
+  return part * TILE_GROUPS / 2 + step * ELEMENTS + e;
+}
+
+// The copy engine's swizzle for rows of 16 to 128 bytes. It spreads the rows' 16-byte pieces over all banks.
+template <int RowBytes>
+DEVICE u32 swizzled(int row, int byte) { return row * RowBytes + (byte ^ (row * RowBytes >> 3 & (RowBytes - 16))); }

@@ -1,0 +1,95 @@
+// The persistent kernel: one warp loads, and two warpgroups multiply and run the epilogue.
+// `Operands` says what a stage holds and how it is multiplied. `Schedule` says which tiles there are, and how deep.
+#pragma once
+#include "epilogue.cuh"
+#include "pipeline.cuh"
+
+// The tiles of a batch of equal products, dealt to the clusters in turn.
+struct DenseSchedule {
+  const Shape& shape;
+  u32 index = blockIdx.x / CLUSTER;
+
+  DEVICE bool done() const { return index >= shape.clusters; }
+  DEVICE Tile tile() const { return locate_tile(shape, index, blockIdx.x % CLUSTER); }
+  DEVICE int depth() const { return shape.depth; }
+  DEVICE void advance() { index += gridDim.x / CLUSTER; }
+};
+
+template <class Operands, class Schedule>
+DEVICE void produce(const typename Operands::Maps& maps, Schedule schedule) {
+  Ring ring;
+  for (; !schedule.done(); schedule.advance()) {
+    const Tile tile = schedule.tile();
+#pragma unroll 1
+    for (int k = 0; k < schedule.depth(); ++k, ring.advance()) {
+      ring.await_empty();
+      expect_bytes(Ring::full(ring.stage), Operands::BYTES);
+      Operands::load(maps, schedule.shape, tile, k, ring.buffer(), Ring::full(ring.stage), blockIdx.x % CLUSTER);
+    }
+  }
+  // The other block's consumers arrive on this block's barriers, so it must outlive their last release.
+  if (CLUSTER > 1)
+    for (int stage = 0; stage < STAGES; ++stage, ring.advance()) ring.await_empty();
+}
+
+template <class Operands>
+DEVICE void accumulate(typename Operands::Accumulator& acc, Ring& ring, int depth, const Thread& thread) {
+  u32 previous = 0;
+  Turns::take(thread.consumer());
+#pragma unroll 1
+  for (int k = 0; k < depth; ++k, ring.advance()) {
+    ring.await_full();
+    Operands::multiply(acc, ring.buffer(), thread.consumer_row(), k == 0);
+    await_products<1>();
+    if (k > 0) Ring::release(previous, thread.lane);
+    previous = ring.stage;
+  }
+  Turns::hand_over(thread.consumer());
+  await_products<0>();
+#pragma unroll
+  for (int i = 0; i < SLABS * BLOCK_N / 2; ++i) pin(acc[i / (BLOCK_N / 2)][i % (BLOCK_N / 2)]);
+  Ring::release(previous, thread.lane);
+}
+
+template <class Operands, class Epilogue, class Schedule, class Params>
+DEVICE void consume(const Params& params, Schedule schedule, Thread thread) {
+  Ring ring;
+  const auto pass_tile = [&] {
+    if (!PINGPONG || schedule.done()) return;
+    ring.skip(schedule.depth());
+    schedule.advance();
+  };
+  if (thread.consumer() == 1) {
+    Turns::hand_over(1);
+    pass_tile();
+  }
+  typename Operands::Accumulator acc;
+  while (!schedule.done()) {
+    const Tile tile = schedule.tile();
+    Epilogue epilogue;
+    start_epilogue(epilogue, params, tile, thread);
+    accumulate<Operands>(acc, ring, schedule.depth(), thread);
+    finish_epilogue(epilogue, params, tile, thread, acc);
+    schedule.advance();
+    pass_tile();
+  }
+  if (elected()) await_stores<0>();  // shared memory must outlive the stores that read it
+}
+
+template <class Operands, class Schedule, class Epilogue, class Params>
+DEVICE void run_product(const Params& params) {
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // tells ptxas that all lanes agree
+  if (threadIdx.x < STAGES) Ring::init(threadIdx.x);
+  if (threadIdx.x == 32) Operands::prefetch(params.operands);
+  __syncthreads();
+  if (CLUSTER > 1) sync_cluster();
+  await_previous_kernel();
+
+  if (warp < 4) {
+    shrink_registers<PRODUCER_REGISTERS>();
+    if (warp == 0 && elected()) produce<Operands>(params.operands, Schedule{params.shape});
+  } else {
+    grow_registers<CONSUMER_REGISTERS>();
+    consume<Operands, Epilogue>(params, Schedule{params.shape}, Thread{warp - 4, int(threadIdx.x % 32)});
+  }
+}

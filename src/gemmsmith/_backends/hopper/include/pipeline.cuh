@@ -1,0 +1,57 @@
+// The ring of stages through which the producer hands operands to the consumers.
+#pragma once
+#include "geometry.cuh"
+#include "ptx.cuh"
+
+// A place in the ring. The producer and each consumer warp keep their own.
+struct Ring {
+  u32 stage = 0, parity = 0;
+
+  // One thread for each stage calls this. A stage is empty when every warp that reads it, in either block, has said so.
+  DEVICE static void init(u32 stage) {
+    init_barrier(full(stage), 1);
+    init_barrier(empty(stage), (PINGPONG ? 4 : 8) * CLUSTER);
+  }
+
+  DEVICE static u32 full(u32 stage) { return BARRIERS_AT + 8 * stage; }
+  DEVICE static u32 empty(u32 stage) { return BARRIERS_AT + 8 * (STAGES + stage); }
+  DEVICE u32 buffer() const { return stage * STAGE_BYTES; }
+
+  DEVICE void advance() {
+    if (++stage == STAGES) stage = 0, parity ^= 1;
+  }
+
+  DEVICE void skip(u32 stages) {
+    parity ^= (stage + stages) / STAGES % 2;
+    stage = (stage + stages) % STAGES;
+  }
+
+  DEVICE void await_empty() const { await(empty(stage), parity ^ 1); }
+  DEVICE void await_full() const { await(full(stage), parity); }
+
+  DEVICE static void release(u32 stage, int lane) {
+    if (lane >= CLUSTER) return;
+    if constexpr (CLUSTER > 1) arrive_in_block(empty(stage), lane);
+    else arrive(empty(stage));
+  }
+
+  DEVICE static void await(u32 barrier, u32 parity) {
+    for (int tries = 0; !try_barrier(barrier, parity); ++tries)
+      if (WATCHDOG && tries > 1 << 20) trap();  // a slip in the protocol becomes an error, not a hang
+  }
+};
+
+// Under ping-pong the two consumers take turns at the tensor cores, so that each one's epilogue hides behind the other.
+struct Turns {
+  static constexpr int FIRST_BARRIER = 1;
+
+  DEVICE static void take(int consumer) {
+    if (PINGPONG) sync_threads(FIRST_BARRIER + consumer, 256);
+  }
+
+  DEVICE static void hand_over(int consumer) {
+    if (PINGPONG) signal_threads(FIRST_BARRIER + 1 - consumer, 256);
+  }
+};
+
+DEVICE void sync_consumer(int consumer) { sync_threads(Turns::FIRST_BARRIER + 2 + consumer, 128); }

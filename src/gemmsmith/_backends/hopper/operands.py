@@ -1,0 +1,136 @@
+"""How the copy engine sees the operands, and the one copy that an operand needs when it cannot be seen as it is."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from gemmsmith._epilogue.columns import ColumnMap
+from gemmsmith._problem import ALIGNMENT, Layout, Problem, contiguous_strides
+
+BATCH_AXES = 2  # of a tensor map
+VECTOR = ALIGNMENT // 2  # elements
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Reads an operand through one view, and writes a fresh buffer through another."""
+
+    reason: str
+    shape: tuple[int, ...]
+    source_strides: tuple[int, ...]
+    strides: tuple[int, ...]
+    elements: int
+
+    def __call__(self, operand: torch.Tensor) -> torch.Tensor:
+        view = operand.new_empty(self.elements).as_strided(self.shape, self.strides)
+        return view.copy_(operand.detach().as_strided(self.shape, self.source_strides))
+
+
+@dataclass(frozen=True)
+class Operand:
+    """`size` rows of A, or columns of B, each K deep."""
+
+    size: int
+    k_major: bool
+    pitch: int
+    batch_strides: tuple[int, ...]  # outer, inner; zero where it is broadcast
+    copy: Copy | None = None
+
+
+@dataclass(frozen=True)
+class Operands:
+    a: Operand
+    b: Operand
+    batch: tuple[int, ...]  # outer, inner
+    columns: ColumnMap  # of b, after any copy
+
+    @property
+    def interleaved(self) -> bool:
+        return self.columns == ColumnMap(1, 2)
+
+    @property
+    def groups(self) -> int:
+        return self.b.size // self.columns.parts
+
+    @property
+    def repeating_run(self) -> int:
+        """The length of a run where each part has several, as in RoPE, and otherwise 0."""
+        return 0 if self.interleaved or self.columns.run == self.groups else self.columns.run
+
+
+def arrange(problem: Problem, columns: ColumnMap) -> Operands:
+    a, b = (_as_it_is(problem, *side) for side in ((problem.a, problem.m), (problem.b, problem.n)))
+    groups = problem.n // columns.parts
+    # A box holds one part only, and starts on a 16-byte boundary.
+    if columns.parts == 1 or columns == ColumnMap(1, 2):
+        loadable = True
+    elif columns.run == groups:
+        loadable = groups % VECTOR == 0 or (b is not None and b.k_major)
+    else:
+        loadable = columns.run % 16 == 0
+    if not loadable:
+        b, columns = _copied(problem, problem.b, problem.n, columns), ColumnMap(groups, columns.parts)
+    batch = problem.batch if len(problem.batch) <= BATCH_AXES else (problem.batches,)
+    return Operands(
+        a or _copied(problem, problem.a, problem.m),
+        b or _copied(problem, problem.b, problem.n),
+        _padded(batch, 1),
+        columns,
+    )
+
+
+def _padded(batch: tuple[int, ...], filler: int) -> tuple[int, ...]:
+    return (filler,) * (BATCH_AXES - len(batch)) + batch
+
+
+def _as_it_is(problem: Problem, layout: Layout, size: int) -> Operand | None:
+    *batch, across, along_k = layout.strides
+    if layout.misalignment or len(batch) > BATCH_AXES or any(stride % VECTOR for stride in batch):
+        return None
+    for k_major, (length, step), (lines, pitch) in (
+        (True, (problem.k, along_k), (size, across)),
+        (False, (size, across), (problem.k, along_k)),
+    ):
+        if lines == 1:
+            pitch = _pitch(length)  # never used, but it must be a legal one
+        if (step == 1 or length == 1) and pitch > 0 and pitch % VECTOR == 0:
+            return Operand(size, k_major, pitch, _padded(tuple(batch), 0))
+    return None
+
+
+def _pitch(length: int) -> int:
+    """Long lines start on a cache line, and short ones waste little."""
+    multiple = 64 if length > 256 else VECTOR
+    return math.ceil(length / multiple) * multiple
+
+
+def _copied(problem: Problem, layout: Layout, size: int, regroup: ColumnMap | None = None) -> Operand:
+    *batch_strides, across, along_k = layout.strides
+    joined = len(problem.batch) > BATCH_AXES
+    batch = tuple(n if stride or joined else 1 for n, stride in zip(problem.batch, batch_strides, strict=True))
+    k_major = regroup is not None or size == 1 or along_k <= across  # a transposing copy is slower
+    pitch = _pitch(problem.k if k_major else size)
+    matrix = pitch * (size if k_major else problem.k)
+    strides = tuple(matrix * stride if n > 1 else 0 for n, stride in zip(batch, contiguous_strides(batch), strict=True))
+
+    # Each axis of the copy: its size, and its strides before and after.
+    if regroup:
+        reason = "the columns that meet lie too close together for the copy engine"
+        run, parts = regroup.run, regroup.parts
+        axes = [
+            (size // (run * parts), across * run * parts, pitch * run),
+            (parts, across * run, pitch * size // parts),
+            (run, across, pitch),
+        ]
+    else:
+        reason = (
+            f"it has more than {BATCH_AXES} batch strides" if joined else "its lines are not dense and 16-byte aligned"
+        )
+        axes = [(size, across, pitch if k_major else 1)]
+    axes = [*zip(batch, batch_strides, strides, strict=True), *axes, (problem.k, along_k, 1 if k_major else pitch)]
+    shape, before, after = zip(*axes, strict=True)
+    copy = Copy(reason, shape, before, after, matrix * math.prod(batch))
+    return Operand(size, k_major, pitch, _padded((matrix,) if joined else strides, 0), copy)

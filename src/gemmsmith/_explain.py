@@ -1,0 +1,224 @@
+"""Reports what a call would do, and why, without running it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+
+from gemmsmith import _outs, _target
+from gemmsmith._backends.hopper.choose import Candidate, Choice
+from gemmsmith._backends.hopper.task import Task
+from gemmsmith._call import autocast
+from gemmsmith._epilogue import captures
+from gemmsmith._epilogue.columns import ColumnMap
+from gemmsmith._epilogue.trace import NeedsValues
+from gemmsmith._ir import Node, Number, Ref, Trace, held
+from gemmsmith._prepare import Prepared, prepare, traced
+from gemmsmith._products import linear, matmul
+from gemmsmith._request import LINEAR, MATMUL, Request, request
+
+SHOWN_CANDIDATES = 6
+PATHS = {
+    "RowVector": "one value a row, staged in shared memory",
+    "ColumnVector": "one value a column, staged in shared memory",
+    "Matrix": "copied ahead into shared memory",
+    "Scattered": "read element by element, which is slow",
+    "BulkOutput": "stored by the copy engine",
+    "ScatteredOutput": "stored by the threads, as its rows are not dense and 16-byte aligned",
+}
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One kernel of a call. `registers` and `spill_bytes` are per thread, and None where there is no compiler."""
+
+    name: str
+    source: str = field(repr=False)
+    config: dict[str, Any]
+    registers: int | None
+    spill_bytes: int | None
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """What `explain` found. Print it to read all of it."""
+
+    backend: str
+    chosen_by: str
+    kernels: list[Kernel]
+    unfused: list[str]
+    _text: str
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def explain(op: Callable[..., Any], *args: Any, target: str | None = None, **options: Any) -> Report:
+    """Says how `op(*args, **options)` would run, where `op` is `matmul` or `linear`. Meta tensors will do.
+
+    `target` is one of h100, h200, a100, l4, b200, rtx5090 and mi300x. By default it is the operands' GPU, or else h100.
+    """
+    if op is not matmul and op is not linear:
+        raise TypeError(f"op must be gemmsmith.matmul or gemmsmith.linear, not {op!r}.")
+    if target is not None and target not in list(_target.TARGETS):
+        raise ValueError(f"target={target!r} is not known. The targets are {', '.join(_target.TARGETS)}.")
+    checked = _bind(op, *args, **options)
+    device = checked.a.device
+    card = _target.of_device(device) if target is None and device.type == "cuda" else _target.TARGETS[target or "h100"]
+
+    key, captured = captures.read(checked.epilogue, checked.args) if checked.epilogue else ((), ())
+    notes, unfused = [], []
+    if key is None and checked.epilogue:
+        notes.append(f"It is traced on every call: {captures.doubt(checked.epilogue, checked.args)}")
+    try:
+        found = traced(checked, captured)
+    except NeedsValues as needs:
+        notes.append(
+            f"{needs.line}: the shape of {needs.name} depends on values, so all of the epilogue runs in PyTorch."
+        )
+        unfused.append(needs.name)
+        checked = _bare(checked)
+        found = traced(checked, ())
+    nodes = found.program.nodes
+    _outs.check_fit(checked, [(nodes[i].shape, nodes[i].dtype) for i in found.program.outputs])
+    if torch.is_grad_enabled() and any(t.requires_grad for t in (checked.a, checked.b, *found.inputs)):
+        notes.append("This is the call under torch.no_grad(). With gradients, the epilogue runs in PyTorch.")
+    prepared = prepare(checked, found, card)
+    unfused += [entry.name for entry in prepared.plan.unfused] if prepared.plan else []
+
+    sections = {
+        "Problem": _problem(checked, prepared, card),
+        "Analysis": [*_analysis(found), *notes],
+        "Plan": _plan(prepared),
+    }
+    kernels, selection = [], [f"Back end: {prepared.backend}, because {prepared.why}."]
+    if (choice := prepared.choice) is not None:
+        binary = choice.binary
+        counts = (binary.registers, binary.spill_bytes) if binary else (None, None)
+        kernels.append(Kernel(choice.source.name, choice.source.text, asdict(choice.chosen.config), *counts))
+        sections["Generated source (.kernels[0].source adds the headers)"] = choice.source.own_text.splitlines()
+        sections["Candidates"] = _candidates(choice)
+        selection += _selection(choice, checked)
+    sections["Selection"] = selection
+    text = "\n\n".join(
+        "\n".join([title, *(f"  {line}".rstrip() for line in lines)]) for title, lines in sections.items()
+    )
+    return Report(
+        prepared.backend, "config" if kernels and checked.options.config else "heuristic", kernels, unfused, text
+    )
+
+
+def _bind(op: Callable[..., Any], /, *args: Any, **options: Any) -> Request:
+    signature = LINEAR if op is linear else MATMUL
+    given = list(args)
+    for name in (signature.first, signature.second, "epilogue")[len(args) :]:
+        given.append(options.pop(name, None))
+    a, b, _ = autocast(*given[:2])
+    return request(signature, a, b, given[2], tuple(given[3:]), options.pop("bias", None), options)
+
+
+def _bare(checked: Request) -> Request:
+    options = {"out_dtype": held(checked.dtype), "backend": checked.options.backend, "config": checked.options.config}
+    return request(MATMUL, checked.a, checked.b, None, (), None, options)
+
+
+def _type(dtype: torch.dtype | None, shape: Any) -> str:
+    return "several" if dtype is None else f"{str(dtype).removeprefix('torch.')}{list(shape)}"
+
+
+def _problem(checked: Request, prepared: Prepared, card: _target.Target) -> list[str]:
+    problem, signature = prepared.problem, checked.signature
+    b = checked.b.mT if signature.transposed else checked.b
+    batch = f"a batch of {problem.batches}, each " if problem.batches > 1 else ""
+    return [
+        f"{signature.name} on {card.name}: {batch}M={problem.m}, N={problem.n}, K={problem.k}",
+        f"{signature.first}: {_type(checked.a.dtype, checked.a.shape)}, strides {list(checked.a.stride())}",
+        f"{signature.second}: {_type(b.dtype, b.shape)}, strides {list(b.stride())}",
+    ]
+
+
+def _analysis(found: Trace) -> Iterator[str]:
+    def argument(value: Any) -> str:
+        if isinstance(value, tuple):
+            return f"[{', '.join(map(argument, value))}]"
+        return (
+            f"%{value.node}"
+            if isinstance(value, Ref)
+            else repr(found.numbers[value.slot] if isinstance(value, Number) else value)
+        )
+
+    def operation(node: Node) -> str:
+        if node.kind in ("acc", "input"):
+            return "acc" if node.kind == "acc" else "a captured tensor"
+        given = [*map(argument, node.args), *(f"{name}={argument(value)}" for name, value in node.kwargs)]
+        return f"{str(node.op).split('.')[1] if node.op else node.kind}({', '.join(given)})"
+
+    for i, node in enumerate(found.program.nodes):
+        yield f"{f'%{i}: {_type(node.dtype, node.shape)} = {operation(node)}':72} {node.line or ''}"
+    yield f"Returns {', '.join(f'%{i}' for i in found.program.outputs)}."
+
+
+def _plan(prepared: Prepared) -> list[str]:
+    plan = prepared.plan
+    if plan is None:
+        return ["The product is empty."]
+    lines = [_columns(plan.columns, prepared.problem.n)]
+    if prepared.task:
+        lines += _traffic(prepared.task)
+    for when, nodes in (("Before", plan.head), ("After", plan.tail)):
+        if nodes:
+            lines.append(f"{when} the product, PyTorch computes {', '.join(f'%{i}' for i in nodes)}.")
+    for entry in plan.unfused:
+        lines.append(f"Not fused: {entry.name}, at {entry.line}" + (f": {entry.reason}." if entry.reason else "."))
+    if not plan.unfused:
+        lines.append("Everything is fused." if prepared.task else "A kernel could fuse everything.")
+    return lines
+
+
+def _columns(columns: ColumnMap, count: int) -> str:
+    if columns.parts == 1:
+        return "Each column of acc stands alone."
+    if columns.run == 1:
+        return f"Every {columns.parts} neighbouring columns of acc meet in one thread."
+    within = "" if columns.run * columns.parts == count else f", within every {columns.run * columns.parts},"
+    return f"{columns.parts} columns of acc that lie {columns.run} apart{within} meet in one thread."
+
+
+def _traffic(task: Task) -> Iterator[str]:
+    for name, operand in (("A", task.operands.a), ("B", task.operands.b)):
+        major = "K" if operand.k_major else "M" if name == "A" else "N"
+        copied = f", from a copy made at each call because {operand.copy.reason}" if operand.copy else ""
+        yield f"Operand {name} is loaded {major}-major{copied}."
+    yield from dict.fromkeys(f"%{access.node} is {PATHS[access.path]}." for access in task.reads + task.writes)
+
+
+def _describe(candidate: Candidate) -> str:
+    config = candidate.config
+    schedule = "ping-pong" if config.pingpong else "cooperative"
+    return f"{config.block_m}x{config.block_n} {schedule}, cluster {config.cluster_m}x{config.cluster_n}, {config.stages} stages"
+
+
+def _candidates(choice: Choice) -> list[str]:
+    lines = [f"{'config':48}{'tiles':>8}{'waves':>7}{'estimate':>13}  bound by"]
+    for candidate in choice.candidates[:SHOWN_CANDIDATES]:
+        guess = candidate.estimate
+        lines.append(
+            f"{_describe(candidate):48}{guess.tiles:8}{guess.waves:7}{guess.microseconds:10.1f} us  {guess.bound}"
+        )
+    if len(choice.candidates) > SHOWN_CANDIDATES:
+        lines.append(f"and {len(choice.candidates) - SHOWN_CANDIDATES} slower ones")
+    return lines
+
+
+def _selection(choice: Choice, checked: Request) -> Iterator[str]:
+    pinned = checked.options.config
+    among = f"of those that meet config={dict(pinned)}" if pinned else "of all candidates"
+    yield f"Chosen: {_describe(choice.chosen)}. The cost model gives it the least time {among}."
+    for candidate in choice.spilled:
+        yield f"Passed over, as it ran out of registers: {_describe(candidate)}."
+    yield f"config={asdict(choice.chosen.config)}"
+    usage = f"{choice.binary.spill_bytes} bytes spilled" if choice.binary else "not compiled, as NVRTC is not installed"
+    yield f"{choice.chosen.staging.shared_bytes} bytes of shared memory; {usage}."

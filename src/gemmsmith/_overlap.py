@@ -1,0 +1,46 @@
+"""Whether strided tensors share memory. Exact, so that slices which lie between one another's rows do not count."""
+
+from __future__ import annotations
+
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+
+def overlaps(first: Tensor, second: Tensor) -> bool:
+    if first.device != second.device or first.is_meta or not first.numel() or not second.numel():
+        return False
+    if first.data_ptr() >= _end(second) or second.data_ptr() >= _end(first):
+        return False
+    return bool(np.shares_memory(_addresses(first), _addresses(second)))
+
+
+def overlaps_itself(tensor: Tensor) -> bool:
+    if tensor.is_meta or not tensor.numel():
+        return False
+    # Two elements first differ along some axis. Moving both alike keeps them together, so one may be at 0 on it.
+    rest = _addresses(tensor)
+    for _ in range(tensor.ndim):
+        if np.shares_memory(rest[:1], rest[1:]):
+            return True
+        rest = rest[0, ...]
+    return False
+
+
+def _end(tensor: Tensor) -> int:
+    storage = tensor.untyped_storage()
+    return storage.data_ptr() + storage.nbytes()
+
+
+def _addresses(tensor: Tensor) -> Any:
+    """An array at the tensor's addresses, which may be a GPU's: it must never be read."""
+    interface = {
+        "version": 3,
+        "data": (tensor.data_ptr(), True),
+        "typestr": f"|V{tensor.itemsize}",
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * tensor.itemsize for stride in tensor.stride()),
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))

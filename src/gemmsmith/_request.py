@@ -1,0 +1,155 @@
+"""Checks a call's operands and options, and names the argument that is wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gemmsmith._ir import HALF_DTYPES
+from gemmsmith._problem import broadcast
+from gemmsmith._torch import has_own_dispatch
+
+BACKENDS = ("hopper", "torch")
+FLOATS = (*HALF_DTYPES, torch.float32)
+
+
+class Signature(NamedTuple):
+    """How one of the public products names and takes its operands."""
+
+    name: str
+    first: str
+    second: str
+    transposed: bool
+
+
+MATMUL = Signature("matmul", "a", "b", False)
+LINEAR = Signature("linear", "x", "weight", True)
+
+
+@dataclass(frozen=True)
+class Options:
+    out: Tensor | Sequence[Tensor | None] | None = None
+    out_dtype: torch.dtype | None = None
+    backend: str | None = None
+    config: Mapping[str, Any] | None = None
+    tuned: bool = False
+    fast_math: bool = False
+
+
+@dataclass(frozen=True)
+class Request:
+    """A call whose arguments fit together. `a` and `b` have two axes or more, and the product is `a @ b`."""
+
+    signature: Signature
+    a: Tensor
+    b: Tensor
+    shape: tuple[int, ...]  # of acc
+    dtype: torch.dtype
+    epilogue: Callable[..., Any] | None
+    args: tuple[Any, ...]
+    bias: Tensor | None
+    options: Options
+
+    @property
+    def outs(self) -> tuple[Tensor | None, ...]:
+        out = self.options.out
+        return () if out is None else (out,) if isinstance(out, Tensor) else tuple(out)
+
+
+def request(
+    signature: Signature, a: Any, b: Any, epilogue: Any, args: tuple[Any, ...], bias: Any, given: Mapping[str, Any]
+) -> Request:
+    options = _options(signature, given)
+    _check_operands(signature, a, b)
+    if epilogue is not None and not callable(epilogue):
+        hint = " Pass a bias by name, as bias=." if isinstance(epilogue, Tensor) else ""
+        raise TypeError(f"epilogue must be a function or None, not {_kind(epilogue)}.{hint}")
+    if epilogue is None and args:
+        raise TypeError(f"{len(args)} arguments were given for the epilogue, but epilogue is None.")
+    left, right = matrices(signature, a, b)
+    batch = broadcast(left.shape[:-2], right.shape[:-2])
+    shapes = f"{signature.first} is {list(a.shape)} and {signature.second} is {list(b.shape)}"
+    if left.shape[-1] != right.shape[-2]:
+        raise ValueError(f"{shapes}: their summed axes differ, {left.shape[-1]} against {right.shape[-2]}.")
+    if batch is None:
+        raise ValueError(f"{shapes}: their batch axes do not broadcast.")
+    shape = (*batch, *left.shape[-2:-1] * (a.ndim > 1), *right.shape[-1:] * (b.ndim > 1))
+    dtype = _acc_dtype(a.dtype, options.out_dtype)
+    if bias is not None:
+        _check_bias(bias, a.device, shape, dtype)
+    return Request(signature, left, right, shape, dtype, epilogue, args, bias, options)
+
+
+def matrices(signature: Signature, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """The operands as `torch.matmul` sees them."""
+    return a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b.mT if signature.transposed else b
+
+
+def check_tensor(name: str, value: object, device: torch.device | None = None) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {_kind(value)}.")
+    if value.layout != torch.strided or value.is_nested or value.is_quantized or has_own_dispatch(value):
+        raise TypeError(
+            f"{name} must be a plain, dense tensor, not a {type(value).__name__} laid out as {value.layout}."
+        )
+    if device is not None and value.device != device:
+        raise ValueError(f"{name} is on {value.device}, but the product is on {device}.")
+
+
+def _kind(value: object) -> str:
+    return "None" if value is None else f"a value of type {type(value).__name__}"
+
+
+def _options(signature: Signature, given: Mapping[str, Any]) -> Options:
+    known = [field.name for field in fields(Options)]
+    for name in given:
+        if name not in known:
+            raise TypeError(f"{signature.name}() has no option {name!r}. The options are bias, {', '.join(known)}.")
+    options = Options(**given)
+    if not isinstance(options.out, Tensor | tuple | list | None):
+        raise TypeError(f"out must be a tensor or a tuple of tensors, not {_kind(options.out)}.")
+    if not isinstance(options.out_dtype, torch.dtype | None):
+        raise TypeError(f"out_dtype must be a torch.dtype, not {_kind(options.out_dtype)}.")
+    if options.backend is not None and options.backend not in BACKENDS:
+        raise ValueError(f"backend={options.backend!r} is not available. Choose {' or '.join(map(repr, BACKENDS))}.")
+    if not isinstance(options.config, Mapping | None):
+        raise TypeError(f"config must be a dict, not {_kind(options.config)}.")
+    for name in ("tuned", "fast_math"):
+        if not isinstance(getattr(options, name), bool):
+            raise TypeError(f"{name} must be True or False, not {_kind(getattr(options, name))}.")
+    return options
+
+
+def _check_operands(signature: Signature, a: Any, b: Any) -> None:
+    for name, operand in ((signature.first, a), (signature.second, b)):
+        check_tensor(name, operand)
+        if operand.ndim == 0:
+            raise ValueError(f"{name} must have at least one axis.")
+        if operand.dtype not in (*FLOATS, torch.int8):
+            raise TypeError(f"{name} has dtype {operand.dtype}. Operands are bfloat16, float16, float32 or int8.")
+    if a.dtype != b.dtype:
+        raise TypeError(f"{signature.first} has dtype {a.dtype} and {signature.second} has {b.dtype}. They must agree.")
+    if a.device != b.device:
+        raise ValueError(
+            f"{signature.first} is on {a.device} and {signature.second} is on {b.device}. They must agree."
+        )
+
+
+def _acc_dtype(operands: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:
+    natural = torch.int32 if operands == torch.int8 else operands
+    if wanted not in (None, natural, *FLOATS):
+        allowed = ", ".join(map(str, dict.fromkeys((natural, *FLOATS))))
+        raise TypeError(f"out_dtype={wanted} is not one of {allowed}. For another dtype, cast in an epilogue.")
+    return wanted or natural
+
+
+def _check_bias(bias: Any, device: torch.device, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    check_tensor("bias", bias, device)
+    if broadcast(bias.shape, shape) != shape:
+        raise ValueError(f"bias is {list(bias.shape)}, which does not broadcast to the product's {list(shape)}.")
+    if bias.is_complex() or (bias.is_floating_point() and not dtype.is_floating_point):
+        raise TypeError(f"bias has dtype {bias.dtype}, which a product of {dtype} cannot take. See out_dtype.")
