@@ -490,7 +490,18 @@ def autograd_function():
         def backward(ctx, grad):
             return grad * ctx.scale * box.slope, None
 
-    return (lambda acc: Scaled.apply(acc, box.scale)), setter(box, "scale", 3.0), setter(box, "slope", 2.0)
+    class Negated(torch.autograd.Function):
+        forward = staticmethod(lambda x, scale: -x)
+        setup_context = staticmethod(lambda ctx, inputs, output: None)
+        backward = staticmethod(lambda ctx, grad: (grad * box.slope, None))
+
+    box.function = Scaled.apply
+    return (
+        lambda acc: box.function(acc, box.scale) + Scaled.apply(acc, 1.0),
+        setter(box, "scale", 3.0),
+        setter(box, "slope", 2.0),
+        setter(box, "function", Negated.apply),
+    )
 
 
 @changes

@@ -32,7 +32,6 @@ Value = Ref | Literal["fresh"] | None
 Keywords = Mapping[str, Value] | None  # None: there may be further arguments, by position or by name
 
 _MODULE_CALL = nn.Module.__call__
-_FUNCTION_APPLY = vars(torch.autograd.Function)["apply"].__func__
 _TENSOR_METHODS = vars(torch.Tensor)  # a live view
 _LIBRARY_FILE = re.compile(rf"(site|dist)-packages|^<frozen |^{re.escape(os.path.dirname(functools.__file__))}")
 
@@ -172,9 +171,11 @@ class _Walk:
         elif value is _MODULE_CALL and args and isinstance(args[0], Ref):
             objects.require_no_hooks(guards, args[0])
             self.call(self.attribute(args[0], "forward"), args[1:], keywords)
-        elif value is _FUNCTION_APPLY and args:
-            self.escape(*given[1:])
-            self.call_autograd_function(args[0])
+        elif _is_autograd_apply(value):
+            method = guards.attribute(callee, "__func__") if kind is types.MethodType else callee
+            guards.require(f"{method}.__name__ == 'apply'")
+            self.escape(*given)
+            self.call_autograd_function(guards.attribute(callee, "__self__"))
         elif kind is types.FunctionType and _torch.is_transparent_wrapper(value):
             guards.require(f"{callee} is {guards.weak(value)}")
             self.call(guards.attribute(callee, "__wrapped__"), args, keywords)
@@ -229,7 +230,7 @@ class _Walk:
             raise Doubt(f"calls {cls.value.__qualname__}, which may read state that we cannot see")
         for name in ("__new__", "__init__", "__setattr__", "__call__"):
             if not trusted.is_native(objects.defined(cls.value, name)[0]) and not issubclass(cls.value, enum.Enum):
-                self.call(self.attribute(cls, name), ["fresh"], None)
+                self.call(self.attribute(cls, name), ["fresh"] if name == "__init__" else [], None)
         self.special_methods(cls.value, None)
 
     def call_function(self, function: Ref, args: Sequence[Value], keywords: Keywords) -> None:
@@ -348,6 +349,14 @@ class _Walk:
 
 def _is_data(value: object) -> bool:
     return value is None or value is ... or value is NotImplemented or trusted.key_term(value) is not None
+
+
+def _is_autograd_apply(value: Any) -> bool:
+    """`Function.apply` is written in Python up to torch 2.13, and is native after that."""
+    owner = value.__self__ if type(value) in (types.MethodType, types.BuiltinFunctionType) else None
+    if not (isinstance(owner, type) and issubclass(owner, torch.autograd.Function)):
+        return False
+    return bool(value == vars(torch.autograd.Function)["apply"].__get__(None, owner))
 
 
 def _may_meet(value: object, name: str, fresh: bool) -> bool:
