@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -18,6 +19,8 @@ def shape(text: str) -> Shape:
     if not re.fullmatch(r"[1-9][0-9]*(x[1-9][0-9]*){2,3}", text.lower()):
         raise argparse.ArgumentTypeError(f"expected MxNxK or BxMxNxK with sizes of 1 or more, got {text!r}")
     *batch, m, n, k = map(int, text.lower().split("x"))
+    if math.prod(batch) * max(m * n, m * k, n * k) >= 2**60:
+        raise argparse.ArgumentTypeError(f"{text} is too large for PyTorch's tensors")
     return Shape(m, n, k, tuple(batch))
 
 
