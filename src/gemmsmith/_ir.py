@@ -87,7 +87,10 @@ class Node:
 
 @dataclass(frozen=True)
 class Program:
-    """Nodes in the order they run. Node 0 is `acc`; each other node is needed by an output."""
+    """Nodes in the order they run. Node 0 is `acc`; each other node is needed by an output.
+
+    The one exception is an unused random op, which stays if a later one would otherwise draw different numbers.
+    """
 
     nodes: tuple[Node, ...]
     outputs: tuple[int, ...]

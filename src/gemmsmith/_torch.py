@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 _C: Any = torch._C  # its stubs leave out much of what is used here
 
-Op: TypeAlias = torch._ops.OpOverload  # type: ignore[type-arg]
+Op: TypeAlias = torch._ops.OpOverload
 Guard: TypeAlias = Callable[[], AbstractContextManager[None]]
 
 no_autocast: Guard = _C._DisableAutocast
@@ -161,7 +161,7 @@ def default_device() -> torch.device:
     for position in reversed(range(_C._len_torch_function_stack())):
         mode = _C._get_function_stack_at(position)
         if isinstance(mode, DeviceContext):
-            return cast(torch.device, mode.device)
+            return mode.device
     return torch.device("cpu")
 
 
@@ -195,7 +195,7 @@ def is_pure_function(value: Any) -> bool:
     if issubclass(type(value), torch._ops.OpOverload):
         composite = torch._C.DispatchKey.CompositeImplicitAutograd  # its kernel runs in the trace, and may be Python
         return value.namespace == "aten" or not value.has_kernel_for_dispatch_key(composite)
-    return type(value) is torch.library.CustomOpDef
+    return type(value) is torch._library.custom_ops.CustomOpDef
 
 
 def is_transparent_wrapper(function: types.FunctionType) -> bool:

@@ -9,6 +9,7 @@ import torch
 
 from gemmsmith._epilogue.lines import refusal
 from gemmsmith._ir import Kind, Line, Node, Number, Program, Ref
+from gemmsmith._torch import schema
 
 MAX_NODES = 2000
 
@@ -150,7 +151,7 @@ class Builder:
         draws_later = False
         for position in range(len(self.nodes) - 1, 0, -1):
             node = self.nodes[position]
-            draws = node.op is not None and torch.Tag.nondeterministic_seeded in node.op.tags
+            draws = node.op is not None and schema(node.op).is_random
             # An unused draw still decides which numbers the later ones get.
             if position in live or (draws and draws_later):
                 live.add(position)
@@ -161,18 +162,18 @@ class Builder:
 
 def mapped(function: Callable[[Any], Any], argument: Any) -> Any:
     """Applies `function` inside nested lists and tuples, which all become tuples."""
-    if isinstance(argument, list | tuple):
+    if isinstance(argument, (list, tuple)):
         return tuple([mapped(function, item) for item in argument])
     return function(argument)
 
 
 def leaves(argument: Any) -> list[Any]:
     """What nested lists and tuples hold, in order."""
-    if not isinstance(argument, list | tuple):
+    if not isinstance(argument, (list, tuple)):
         return [argument]
     found = []
     for item in argument:
-        if isinstance(item, list | tuple):
+        if isinstance(item, (list, tuple)):
             found += leaves(item)
         else:
             found.append(item)

@@ -17,11 +17,12 @@ from torch.overrides import TorchFunctionMode
 from gemmsmith._epilogue.autocast import autocast_dtype
 from gemmsmith._epilogue.builder import Origin, leaves
 from gemmsmith._epilogue.lines import user_line
-from gemmsmith._epilogue.recorder import CPU, Call, Recorder
+from gemmsmith._epilogue.recorder import Call, Recorder
 from gemmsmith._epilogue.shapes import META
+from gemmsmith._epilogue.stand_ins import CPU
 from gemmsmith._epilogue.views import tensors_in
 from gemmsmith._ir import Line
-from gemmsmith._torch import default_device, is_factory, no_dispatch_modes
+from gemmsmith._torch import default_device, is_factory, is_transformed, unobserved
 
 _FROM_DATA = {"tensor", "as_tensor", "asarray", "new_tensor"}
 _MOVES = {"to", "type", "type_as", "cpu", "cuda"}
@@ -54,10 +55,10 @@ class Calls(TorchFunctionMode):
         is_property = name == "__get__"
         if is_property:
             name = getattr(func.__self__, "__name__", None) or func.__self__.fget.__name__
-        if name in _DEVICE_QUERIES and args and isinstance(args[0], Tensor) and recorder.is_traced(args[0]):
+        if name in _DEVICE_QUERIES and args and (recorder.is_traced(args[0]) or is_transformed(args[0])):
             return _DEVICE_QUERIES[name](recorder.device_of(args[0]))
         if args and (name in _SIZES or (is_property and name not in _VIEW_PROPERTIES and name not in _ADDRESSES)):
-            if not recorder.is_traced(args[0]):
+            if isinstance(args[0], Tensor) and not recorder.is_traced(args[0]) and not is_transformed(args[0]):
                 recorder.slot(args[0])
             return func(*args, **kwargs)
         if torch.is_inference_mode_enabled():
@@ -84,9 +85,9 @@ class Calls(TorchFunctionMode):
                 "asks for a tensor's memory",
                 "There is none until the kernel runs. Wrap the code that needs it with torch.library.custom_op.",
             )
-        if name == "__set__" and (func.__self__.__name__ == "data" or not recorder.is_traced(args[0])):
-            if not recorder.is_traced(args[0]):
-                recorder.refuse_mutation()
+        if name == "__set__" and not recorder.is_traced(args[0]) and not is_transformed(args[0]):
+            recorder.refuse_mutation()
+        if name == "__set__" and func.__self__.__name__ == "data":
             recorder.refuse("assigns to a tensor's .data", "Give the new value a name of its own, or use copy_.")
         args = self._swap(args)
         kwargs = {key: self._swap(value) for key, value in kwargs.items() if key != "pin_memory"}
@@ -98,7 +99,8 @@ class Calls(TorchFunctionMode):
             return args[0].detach()
         if name in ("register_hook", "retain_grad"):
             recorder.without_gradient = True  # only the function itself can give these a gradient to see
-            return func(torch.empty_strided((), (), requires_grad=True, device=META), *args[1:])
+            with unobserved():
+                return func(torch.empty_strided((), (), requires_grad=True, device=META), *args[1:])
         if name in ("__getitem__", "__setitem__"):
             return self._index(func, *args)
         if kwargs.get("device") is not None or is_factory(func):
@@ -109,11 +111,13 @@ class Calls(TorchFunctionMode):
         if name in _FROM_DATA:
             data = leaves([args[1:] if name == "new_tensor" else args, kwargs.get("data"), kwargs.get("obj")])
             if not any(isinstance(leaf, Tensor) for leaf in data):
-                with no_dispatch_modes():
+                with unobserved():
                     made = func(*args, **{**kwargs, "device": CPU})
                 return recorder.constant(made, call.target or call.home or CPU)
             if args and isinstance(args[-1], list | tuple):
                 recorder.refuse_read()
+            if name in ("as_tensor", "asarray") and call.home and call.target != call.home:
+                return args[0].to(kwargs.get("dtype") or args[0].dtype, copy=True)  # a move, though both are meta here
         dtype = autocast_dtype(name, recorder.device.type)
         if dtype is not None and kwargs.get("dtype") is None and kwargs.get("out") is None:
             cast = functools.partial(_autocast, dtype)
@@ -134,7 +138,8 @@ class Calls(TorchFunctionMode):
     def _move(self, call: Call, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """Runs `to` and its kin with the device taken out."""
         source, given = args[0], [*args[1:], *kwargs.values()]
-        dtype, device = source.dtype, None
+        dtype = source.dtype
+        device: Any = None
         if name == "type" and not any(given):
             legacy = torch.empty_strided((), (), dtype=dtype, device=META).type().rpartition(".")[2]
             return f"torch.cuda.{legacy}" if self.recorder.device_of(source).type == "cuda" else f"torch.{legacy}"
@@ -169,11 +174,11 @@ class Calls(TorchFunctionMode):
         return func(source, tuple(entries), *value)
 
     def _index_entry(self, entry: Any) -> Any:
-        if isinstance(entry, Tensor) or not (isinstance(entry, list | tuple | range) or getattr(entry, "ndim", 0)):
+        if isinstance(entry, Tensor) or not (isinstance(entry, list | tuple | range) or getattr(entry, "shape", None)):
             return entry
         if tensors_in(entry):
             self.recorder.refuse_read()
-        with no_dispatch_modes():
+        with unobserved():
             made = torch.tensor(entry, device=CPU)
             return self.recorder.constant(made if made.dtype == torch.bool else made.long(), CPU)
 
@@ -188,7 +193,7 @@ def _select(source: Tensor, entries: list[Any]) -> Tensor:
         dim += source.ndim - used if entry is ... else entry is None or isinstance(entry, slice | Tensor)
     source = source[tuple(slice(None) if isinstance(entry, Tensor) else entry for entry in entries)]
     for dim, index in reversed(indices.items()):
-        source = source[(*[slice(None)] * dim, index.reshape(1))].squeeze(dim)
+        source = source[(slice(None),) * dim + (index.reshape(1),)].squeeze(dim)
     return source
 
 

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from gemmsmith._epilogue import shapes, views
-from gemmsmith._epilogue.builder import Builder, Origin, Shape, leaves, mapped, resized
-from gemmsmith._epilogue.lines import located, refusal, user_line
+from gemmsmith._epilogue.builder import Builder, Origin, leaves, mapped, resized
+from gemmsmith._epilogue.lines import located, user_line
 from gemmsmith._epilogue.mutation import pure_twin, takes_out
-from gemmsmith._epilogue.views import Memory, Value, tensors_in
+from gemmsmith._epilogue.stand_ins import CPU, StandIns
+from gemmsmith._epilogue.views import tensors_in
 from gemmsmith._ir import Line, Ref
-from gemmsmith._torch import DispatchMode, Op, has_own_dispatch, no_dispatch_modes, no_function_modes, schema
+from gemmsmith._torch import DispatchMode, Op, no_function_modes, schema
 
 aten = torch.ops.aten
-CPU = torch.device("cpu")
 
 _NUMBER_TYPES = {"Tensor", "number", "float", "Optional[number]", "Optional[float]"}
 _PLACEMENT = {"device", "layout", "pin_memory"}
@@ -47,109 +47,23 @@ class Call:
     home: torch.device | None = None  # the device of its first tensor
 
 
-class Recorder(DispatchMode):
-    """The state of one trace."""
+class Recorder(StandIns, DispatchMode):
+    """One trace. Each op goes to the method that `_handler` picks for it."""
+
+    supports_higher_order_operators = True  # so that they get our error
 
     def __init__(self, builder: Builder, known: Sequence[Tensor], device: torch.device) -> None:
-        super().__init__()
-        self.builder = builder
-        self.device = device
-        self.inputs = list(known)
-        self.constants: list[int] = []  # slots in `inputs`
+        super().__init__(builder, known, device)
         self.call: Call | None = None
         self.compute: Callable[[int], Any] | None = None  # gives a node's real value, where the product is known
         self.without_gradient = False
-        self.stopped_by: Exception | None = None  # stands even if the epilogue catches it
-        self._slots = {id(tensor): slot for slot, tensor in enumerate(known)}
-        self._stand_ins: dict[int, Tensor] = {}
-        self._values: dict[int, tuple[Tensor, Value]] = {}  # holding a tensor keeps its id from being reused
 
-    def stop(self, error: Exception) -> NoReturn:
-        self.stopped_by = self.stopped_by or error
-        raise error
-
-    def refuse(self, what: str, advice: str) -> NoReturn:
-        self.stop(refusal(self.builder.origin.line, what, advice))
-
-    def refuse_read(self, branches: bool = False) -> NoReturn:
-        if branches:
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not isinstance(func, Op):
             self.refuse(
-                "branches on a tensor's value",
-                "That value does not exist until the kernel runs. Compute both sides and choose with torch.where.",
+                f"uses {func.__name__}, which takes functions to run",
+                "A kernel has no control flow of the epilogue's own. Compute both sides and choose with torch.where.",
             )
-        self.refuse(
-            "reads a tensor's value into Python",
-            "That value does not exist until the kernel runs. Keep it as a tensor, or read it before the call and "
-            "pass the number in.",
-        )
-
-    def refuse_mutation(self) -> NoReturn:
-        self.refuse(
-            "writes to a tensor that it captured",
-            "Only acc and what is computed in the epilogue may change in place. Return the new value, and pass the "
-            "tensor as `out` to have it stored there.",
-        )
-
-    def start(self, shape: Shape, dtype: torch.dtype, node: int) -> Tensor:
-        """The stand-in for `acc`."""
-        with no_function_modes(), no_dispatch_modes():
-            return self.own(shapes.empty(shape, dtype), node, self.device)
-
-    def is_traced(self, tensor: Tensor) -> bool:
-        return id(tensor) in self._values
-
-    def slot(self, tensor: Tensor) -> int:
-        """Where a real tensor is in `inputs`. One that is new is added."""
-        slot = self._slots.setdefault(id(tensor), len(self.inputs))
-        if slot == len(self.inputs):
-            self.inputs.append(tensor)
-        return slot
-
-    def stand_in(self, argument: Any) -> Any:
-        """The meta tensor that stands for a real one. Anything else is returned as it is."""
-        if not isinstance(argument, Tensor) or id(argument) in self._values:
-            return argument
-        slot = self.slot(argument)
-        if slot not in self._stand_ins:
-            with no_function_modes(), no_dispatch_modes():
-                if has_own_dispatch(argument) or argument.layout != torch.strided or argument.is_nested:
-                    kind = type(argument).__name__ if has_own_dispatch(argument) else "sparse or nested tensor"
-                    self.refuse(f"uses a {kind}", "Only plain, dense tensors can be captured. Convert it first.")
-                # With no GPU, a meta tensor is the only way to describe a capture that would be on one.
-                device = self.device if argument.is_meta and self.device != CPU else argument.device
-                node = self.builder.input(slot, tuple(argument.shape), argument.dtype)
-                self._stand_ins[slot] = self.own(shapes.like(argument), node, device, captured=True)
-        return self._stand_ins[slot]
-
-    def constant(self, tensor: Tensor, device: torch.device) -> Tensor:
-        """The stand-in for a CPU tensor that the epilogue made from Python data."""
-        with no_function_modes(), no_dispatch_modes():
-            if tensor.ndim == 0 and not tensor.is_complex():
-                # As a number it needs no copy to the device.
-                args, options = (self.builder.number(tensor.item()),), (("dtype", tensor.dtype),)
-                node = self.builder.add("op", args, (), tensor.dtype, aten.scalar_tensor.default, options)
-            else:
-                self.constants.append(len(self.inputs))
-                self.inputs.append(tensor.detach())
-                node = self.builder.input(self.constants[-1], tuple(tensor.shape), tensor.dtype)
-            return self.own(shapes.like(tensor), node, device)
-
-    def own(self, tensor: Tensor, node: int, device: torch.device, captured: bool = False) -> Tensor:
-        """Makes the meta `tensor` stand for `node`, in memory of its own."""
-        memory = Memory(node, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), device, captured)
-        self._values[id(tensor)] = tensor, Value(memory)
-        return tensor
-
-    def value(self, tensor: Tensor) -> Value:
-        return self._values[id(tensor)][1]
-
-    def node(self, tensor: Tensor) -> int:
-        return views.read(self.builder, self._values[id(tensor)][1])
-
-    def device_of(self, tensor: Tensor) -> torch.device:
-        return self._values[id(tensor)][1].memory.device
-
-    def __torch_dispatch__(self, func: Op, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         described = schema(func)
         if self.call is None:
             self.builder.origin = Origin(described.name, user_line())
@@ -169,7 +83,7 @@ class Recorder(DispatchMode):
         made = op(*args, **kwargs)
         found = views.views(self.value(args[0]), op, args, kwargs, made, self.builder.origin)
         for tensor, value in zip(leaves(made), found, strict=True):
-            self._values[id(tensor)] = tensor, value
+            self.share(tensor, value)
         return made
 
     def _detach(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -183,7 +97,7 @@ class Recorder(DispatchMode):
     def _view_in_place(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
         """For `unsqueeze_` and its kin, which change what a tensor shows and leave its memory alone."""
         tensor, name = args[0], schema(op).name
-        if any(tensor is stand_in for stand_in in self._stand_ins.values()):
+        if self.is_capture(tensor):
             self.refuse_mutation()
         if name in ("resize_", "resize_as_") and tensor.numel() == 0:
             shape = args[1] if name == "resize_" else tuple(args[1].shape)
@@ -194,7 +108,7 @@ class Recorder(DispatchMode):
             twin = getattr(getattr(aten, name[:-1]), op.__name__.partition(".")[2], None) or aten.transpose.int
             made = self._view(twin, args, kwargs)
         op(*args, **kwargs)
-        self._values[id(tensor)] = tensor, self.value(made)
+        self.share(tensor, self.value(made))
         return tensor  # type: ignore[no-any-return]
 
     def _cast(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
@@ -319,7 +233,7 @@ class Recorder(DispatchMode):
         return self._op(op, args, kwargs)
 
     def _op(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        device = self._placed(op, tensors_in([args, list(kwargs.values())]))
+        device = self._placed(op, tensors_in((*args, *kwargs.values())))
         result = None
         try:
             inferred = not shapes.depends_on_values(op, args, kwargs)
@@ -377,7 +291,7 @@ class Recorder(DispatchMode):
         """The device that eager PyTorch would put the result on."""
         if self.call and self.call.target:
             return self.call.target
-        found = [self.device_of(t) for t in tensors if t.ndim or self.device_of(t) != CPU]
+        found = [device for t in tensors if (device := self.device_of(t)) != CPU or t.ndim]
         if not found:
             return CPU if tensors else (self.call and self.call.home) or self.device
         others = [device for device in found if device != found[0]]
@@ -397,14 +311,11 @@ class Recorder(DispatchMode):
         """`args` and `kwargs` as a node holds them."""
         described, numbers = schema(op), _number_parameters(op)
         # The dispatcher leaves out what equals its default, which would make that value a program of its own.
-        missing = [
-            (i, p)
-            for i, p in enumerate(described.parameters)
-            if i >= len(args) and p.name in numbers and p.default is not None and p.name not in kwargs
-        ]
-        for position, parameter in missing:
-            if described.name in ("add", "sub", "rsub") and not (self.call and self.call.alpha):
-                break
+        plain_sum = described.name in ("add", "sub", "rsub") and not (self.call and self.call.alpha)
+        for position in range(len(args), 0 if plain_sum else len(described.parameters)):
+            parameter = described.parameters[position]
+            if parameter.name not in numbers or parameter.default is None or parameter.name in kwargs:
+                continue
             if parameter.keyword:
                 kwargs = {**kwargs, parameter.name: parameter.default}
             else:
@@ -416,7 +327,9 @@ class Recorder(DispatchMode):
             return device if isinstance(argument, torch.device) and argument.type == "meta" else argument
 
         def convert(name: str, argument: Any) -> Any:
-            if name in numbers and isinstance(argument, int | float):
+            if isinstance(argument, Tensor):
+                return Ref(self.node(argument))
+            if name in numbers and isinstance(argument, (int, float)):
                 return self.builder.number(argument)
             if name in ("dim", "dims") and argument is not None and _counts_own_dims(op):
                 return mapped(lambda dim: dim % max(args[0].ndim, 1), argument)

@@ -33,11 +33,12 @@ _SHRINKABLE = _POINTWISE | _names("""
     sum nansum mean prod amax amin aminmax max min argmax argmin all any logsumexp var std var_mean std_mean
     linalg_vector_norm _softmax _log_softmax cumsum cumprod sort flip roll tril triu native_layer_norm
     index index_select embedding gather scatter scatter_add index_put index_add mm bmm addmm mv dot
+    topk nll_loss_forward mse_loss smooth_l1_loss huber_loss
     empty zeros ones full scalar_tensor new_empty new_zeros new_ones new_full empty_like zeros_like ones_like full_like
 """)
-_SIZE_PARAMETERS = ("size", "normalized_shape")
-# These return something like their first argument. Running them would draw random numbers, or need real scratch space.
-_DRAWS = _names("bernoulli uniform normal_functional exponential rand_like randn_like")
+_SIZE_PARAMETERS = ("size", "normalized_shape", "k")
+# These return something like their first argument. Running them would draw random numbers.
+_DRAWS = _names("bernoulli uniform normal_functional exponential rand_like randn_like randint_like")
 
 
 class Layout(NamedTuple):
@@ -100,7 +101,10 @@ def infer(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return twin if name in _DRAWS else (twin, like(twin))
     if name in ("rand", "randn"):
         return empty(args[0], kwargs.get("dtype") or torch.get_default_dtype())
-    if name == "arange":
+    if name == "repeat" and len(args[1]) >= args[0].ndim:
+        padded = (1,) * (len(args[1]) - args[0].ndim) + args[0].shape
+        return empty([size * count for size, count in zip(padded, args[1], strict=True)], args[0].dtype)
+    if name in ("arange", "linspace") and not any(isinstance(argument, Tensor) for argument in args):
         return like(op(*args, **{**kwargs, "device": "cpu"}))
     if name == "glu" and args[0].ndim:
         dim = described.bind(args, kwargs)["dim"]
@@ -118,13 +122,28 @@ def infer(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return made[0] if len(described.returns) == 1 else tuple(made)
     if failure is not None and is_pointwise(op):
         check_broadcast([leaf.shape for leaf in leaves([args, list(kwargs.values())]) if isinstance(leaf, Tensor)])
-    # After a failure, the meta kernel's message has the true sizes. It may also know dtypes that the CPU lacks.
+    # After a failure, the meta kernel's message has the true sizes.
     if any(p.name == "device" and p.keyword for p in described.parameters):
         kwargs = {**kwargs, "device": META}
     result = op(*[META if isinstance(a, torch.device) else a for a in args], **kwargs)
+    # The CPU lacks some ops for narrow floats that a GPU has. Otherwise the meta kernel has merely checked less.
+    if isinstance(failure, NotImplementedError) and not _runs_in_fp32(op, args, options):
+        raise RuntimeError(str(failure))
     if failure is not None and not isinstance(failure, NotImplementedError):
         raise failure
     return result
+
+
+def _runs_in_fp32(op: Op, args: tuple[Any, ...], options: tuple[Any, ...]) -> bool:
+    def widened(argument: Any) -> _Key:
+        is_float = isinstance(argument, Tensor) and argument.is_floating_point()
+        return _key(empty(argument.shape, torch.float32) if is_float else argument)
+
+    try:
+        _shrunk(op, mapped(widened, args), options, torch.float32)
+    except NotImplementedError:
+        return False
+    return True
 
 
 def check_broadcast(shapes: Sequence[Sequence[int]]) -> None:
@@ -157,7 +176,7 @@ def _shrunk(op: Op, args: tuple[Any, ...], options: tuple[Any, ...], default_dty
     """Runs `op` with the sizes above 1 replaced by 2, 3, 4... in order, which keeps how any two of them compare."""
     parameters = schema(op).parameters
     given = [i for i in range(len(args)) if parameters[i].name in _SIZE_PARAMETERS]
-    sizes = {key.value for i in given for key in args[i]}
+    sizes = {key.value for i in given for key in leaves(args[i])}
     for key in leaves([args, [value for _, value in options]]):
         if isinstance(key.value, Layout):
             sizes.update(key.value.shape)
@@ -174,7 +193,10 @@ def _shrunk(op: Op, args: tuple[Any, ...], options: tuple[Any, ...], default_dty
         # Ones can be divided by, and zeros are valid indices.
         return tensor.fill_(is_pointwise(op)).expand(shape)
 
-    tiny = [[small.get(k.value, k.value) for k in a] if i in given else mapped(shrink, a) for i, a in enumerate(args)]
+    def shrink_size(key: _Key) -> Any:
+        return small.get(key.value, key.value)
+
+    tiny = [mapped(shrink_size if i in given else shrink, argument) for i, argument in enumerate(args)]
     kwargs = {name: mapped(shrink, value) for name, value in options}
     if schema(op).is_factory:
         kwargs["device"] = "cpu"

@@ -16,9 +16,9 @@ from gemmsmith._epilogue.lines import line_at, located, refusal, user_line
 from gemmsmith._epilogue.recorder import NeedsValues, Recorder
 from gemmsmith._errors import EpilogueError
 from gemmsmith._ir import Line, Program, Ref, Trace
-from gemmsmith._torch import dispatch_state, only_dispatch_mode
+from gemmsmith._torch import dispatch_modes, dispatch_state, only_dispatch_mode
 
-__all__ = ["NeedsValues", "trace"]
+__all__ = ["NeedsValues", "is_tracing", "trace"]
 
 
 def trace(
@@ -68,6 +68,11 @@ def trace(
     return Trace(program, inputs, numbers, len(constants), container, own_gradient)
 
 
+def is_tracing() -> bool:
+    """Whether this thread is inside an epilogue that is being traced, where only plain PyTorch ops can run."""
+    return any(isinstance(mode, Recorder) for mode in dispatch_modes())
+
+
 def _add_bias(builder: Builder, slot: int, bias: Tensor) -> int:
     shape, dtype = builder.nodes[0].shape, builder.nodes[0].dtype
     assert dtype is not None
@@ -100,9 +105,13 @@ def _record(recorder: Recorder, epilogue: Callable[..., Any], acc: int, args: tu
             raise type(error)(message) from error
         raise
     finally:
-        calls.failure = None  # its traceback would keep every frame's tensors alive until a collection
-    if recorder.stopped_by is not None:
-        raise recorder.stopped_by
+        # Each of these closes a reference cycle, which would keep the caller's tensors alive until a collection.
+        stopped_by, recorder.stopped_by, recorder.compute, calls.failure = recorder.stopped_by, None, None, None
+    if stopped_by is not None:
+        try:
+            raise stopped_by
+        finally:
+            del stopped_by
     tensors, container = _unpack(result, epilogue)
     return [_output(recorder, recorder.stand_in(tensor)) for tensor in tensors], container
 

@@ -1,0 +1,129 @@
+"""Keeps the meta tensors that an epilogue works on, with the node, memory and device behind each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from gemmsmith._epilogue import shapes, views
+from gemmsmith._epilogue.builder import Builder, Shape
+from gemmsmith._epilogue.lines import refusal
+from gemmsmith._epilogue.views import Memory, Value
+from gemmsmith._torch import has_own_dispatch, is_transformed, unobserved
+
+aten = torch.ops.aten
+CPU = torch.device("cpu")
+
+
+class StandIns:
+    """What each meta tensor in one trace stands for."""
+
+    def __init__(self, builder: Builder, known: Sequence[Tensor], device: torch.device) -> None:
+        super().__init__()
+        self.builder = builder
+        self.device = device
+        self.inputs = list(known)
+        self.constants: list[int] = []  # slots in `inputs`
+        self.stopped_by: Exception | None = None  # stands even if the epilogue catches it
+        self._slots = {id(tensor): slot for slot, tensor in enumerate(known)}
+        self._stand_ins: dict[int, Tensor] = {}
+        self._values: dict[int, tuple[Tensor, Value]] = {}  # holding a tensor keeps its id from being reused
+
+    def stop(self, error: Exception) -> NoReturn:
+        self.stopped_by = self.stopped_by or error
+        raise error
+
+    def refuse(self, what: str, advice: str) -> NoReturn:
+        self.stop(refusal(self.builder.origin.line, what, advice))
+
+    def refuse_read(self, branches: bool = False) -> NoReturn:
+        if branches:
+            self.refuse(
+                "branches on a tensor's value",
+                "That value does not exist until the kernel runs. Compute both sides and choose with torch.where.",
+            )
+        self.refuse(
+            "reads a tensor's value into Python",
+            "That value does not exist until the kernel runs. Keep it as a tensor, or read it before the call and "
+            "pass the number in.",
+        )
+
+    def refuse_mutation(self) -> NoReturn:
+        self.refuse(
+            "writes to a tensor that it captured",
+            "Only acc and what is computed in the epilogue may change in place. Return the new value, and pass the "
+            "tensor as `out` to have it stored there.",
+        )
+
+    def start(self, shape: Shape, dtype: torch.dtype, node: int) -> Tensor:
+        """The stand-in for `acc`."""
+        with unobserved():
+            return self.own(shapes.empty(shape, dtype), node, self.device)
+
+    def is_traced(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._values
+
+    def slot(self, tensor: Tensor) -> int:
+        """Where a real tensor is in `inputs`. One that is new is added."""
+        slot = self._slots.setdefault(id(tensor), len(self.inputs))
+        if slot == len(self.inputs):
+            self.inputs.append(tensor)
+        return slot
+
+    def stand_in(self, argument: Any) -> Any:
+        """The meta tensor that stands for a real one. Anything else is returned as it is."""
+        if not isinstance(argument, Tensor) or id(argument) in self._values:
+            return argument
+        if is_transformed(argument):
+            return argument  # it wraps a stand-in, which is what reaches the dispatcher
+        slot = self.slot(argument)
+        if slot not in self._stand_ins:
+            with unobserved():
+                if has_own_dispatch(argument) or argument.layout != torch.strided or argument.is_nested:
+                    kind = type(argument).__name__ if has_own_dispatch(argument) else "sparse or nested tensor"
+                    self.refuse(f"uses a {kind}", "Only plain, dense tensors can be captured. Convert it first.")
+                # With no GPU, a meta tensor is the only way to describe a capture that would be on one.
+                device = self.device if argument.is_meta and self.device != CPU else argument.device
+                node = self.builder.input(slot, tuple(argument.shape), argument.dtype)
+                self._stand_ins[slot] = self.own(shapes.like(argument), node, device, captured=True)
+        return self._stand_ins[slot]
+
+    def constant(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """The stand-in for a CPU tensor that the epilogue made from Python data."""
+        with unobserved():
+            if tensor.ndim == 0 and not tensor.is_complex():
+                # As a number it needs no copy to the device.
+                args, options = (self.builder.number(tensor.item()),), (("dtype", tensor.dtype),)
+                node = self.builder.add("op", args, (), tensor.dtype, aten.scalar_tensor.default, options)
+            else:
+                self.constants.append(len(self.inputs))
+                self.inputs.append(tensor.detach())
+                node = self.builder.input(self.constants[-1], tuple(tensor.shape), tensor.dtype)
+            return self.own(shapes.like(tensor), node, device)
+
+    def own(self, tensor: Tensor, node: int, device: torch.device, captured: bool = False) -> Tensor:
+        """Makes the meta `tensor` stand for `node`, in memory of its own."""
+        memory = Memory(node, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()), device, captured)
+        self._values[id(tensor)] = tensor, Value(memory)
+        return tensor
+
+    def share(self, tensor: Tensor, value: Value) -> None:
+        """Makes the meta `tensor` stand for a view."""
+        self._values[id(tensor)] = tensor, value
+
+    def is_capture(self, tensor: Tensor) -> bool:
+        """Whether `tensor` stands for a real tensor itself, rather than for a view of one."""
+        return any(tensor is stand_in for stand_in in self._stand_ins.values())
+
+    def value(self, tensor: Tensor) -> Value:
+        return self._values[id(tensor)][1]
+
+    def node(self, tensor: Tensor) -> int:
+        return views.read(self.builder, self._values[id(tensor)][1])
+
+    def device_of(self, tensor: Tensor) -> torch.device:
+        entry = self._values.get(id(tensor))
+        return self.device if entry is None else entry[1].memory.device
