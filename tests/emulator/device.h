@@ -1,0 +1,86 @@
+// What a kernel sees in place of CUDA's built-ins and ptx.cuh. runtime.cpp defines what is only declared here.
+#pragma once
+
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __cluster_dims__(...)
+
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+// Axes run from the innermost. A box is swizzled over the width of its rows.
+struct alignas(128) TensorMap {
+  char* base;
+  u64 sizes[5], strides[5];
+  u32 box[5], rank, itemsize;
+};
+
+namespace emulator {
+struct Dim { u32 x, y, z; };
+struct Product { float* d; u64 a, b; int keep, columns; bool is_bf16, a_transposed, b_transposed; };
+struct Corner { int rank, at[5]; };
+enum Queue { COPIES, STORES };
+constexpr u32 SHARED_START = 1024;  // the system keeps a block's first kilobyte
+
+Dim thread_index(), block_index(), block_size(), grid_size();
+int lane();
+char* shared(u32 offset, u32 bytes, u32 alignment);
+u64 shuffle(u32 mask, u64 bits, int source);
+void load_box(u32 to, const TensorMap& map, u32 barrier, Corner corner, bool multicast);
+void store_box(const TensorMap& map, u32 from, Corner corner);
+void commit(Queue queue), await(Queue queue, u32 pending), await_products(u32 pending), wgmma(Product product);
+}  // namespace emulator
+
+#define threadIdx emulator::thread_index()
+#define blockIdx emulator::block_index()
+#define blockDim emulator::block_size()
+#define gridDim emulator::grid_size()
+
+template <class A, class B> constexpr auto min(A a, B b) { return a < b ? a : b; }
+template <class A, class B> constexpr auto max(A a, B b) { return a > b ? a : b; }
+
+void __syncwarp(u32 mask = ~0u), __syncthreads();
+
+template <class T>
+T __shfl_sync(u32 mask, T value, int source, int width = 32) {
+  union { u64 bits; T value; } both{};
+  both.value = value;
+  both.bits = emulator::shuffle(mask, both.bits, (emulator::lane() & -width) | (source & (width - 1)));
+  return both.value;
+}
+
+template <class T>
+T __shfl_xor_sync(u32 mask, T value, int flipped) { return __shfl_sync(mask, value, emulator::lane() ^ flipped); }
+
+inline u32 shared_address(u32 offset) { return emulator::SHARED_START + offset; }
+template <class T> T& shared(u32 offset) { return *reinterpret_cast<T*>(emulator::shared(offset, sizeof(T), alignof(T))); }
+
+bool elected(), try_barrier(u32 barrier, u32 parity);
+void trap(), await_previous_kernel(), sync_cluster(), publish_to_copy_engine(), begin_products(), commit_products();
+void sync_threads(int barrier, int threads), signal_threads(int barrier, int threads);
+void init_barrier(u32 barrier, u32 count), expect_bytes(u32 barrier, u32 bytes);
+void arrive(u32 barrier), arrive_in_block(u32 barrier, u32 rank);
+void copy_16_bytes(u32 to, const void* from, int bytes);
+void store_matrix(u32 to, const u32 (&pairs)[4]), load_matrix(u32 from, u32 (&pairs)[4]);
+
+template <bool Multicast>
+void load_box(u32 to, const TensorMap& map, u32 barrier, auto... at) {
+  emulator::load_box(to, map, barrier, {sizeof...(at), {int(at)...}}, Multicast);
+}
+
+void store_box(const TensorMap& map, u32 from, auto... at) { emulator::store_box(map, from, {sizeof...(at), {int(at)...}}); }
+
+inline void commit_stores() { emulator::commit(emulator::STORES); }
+inline void commit_copies() { emulator::commit(emulator::COPIES); }
+template <int Pending> void await_stores() { emulator::await(emulator::STORES, Pending); }
+template <int Pending> void await_copies() { emulator::await(emulator::COPIES, Pending); }
+template <int Pending> void await_products() { emulator::await_products(Pending); }
+
+// These change only speed, or the compiler's choices.
+template <int Count> void shrink_registers() {}
+template <int Count> void grow_registers() {}
+inline void prefetch_map(const TensorMap&) {}
+inline void prefetch_to_l2(const void*) {}
+inline void pin(float&) {}
+inline float copy_here(float value) { return value; }

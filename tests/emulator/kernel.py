@@ -1,0 +1,125 @@
+"""Compiles a kernel's CUDA source with g++, and runs it on the emulated GPU."""
+
+import ctypes
+import functools
+import hashlib
+import re
+import struct
+import subprocess
+import tempfile
+import threading
+from importlib import resources
+from pathlib import Path
+
+from gemmsmith import _cache
+
+HERE = Path(__file__).parent
+SHIM = HERE.parent / "host_shim.h"
+COMMON_FLAGS = ("-std=c++20", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing")
+# A fortified longjmp refuses to change stacks.
+RUNTIME_FLAGS = ("-O2", "-U_FORTIFY_SOURCE", "-fno-semantic-interposition")
+KERNEL_FLAGS = (
+    "-O0",
+    "-nostdinc++",  # C++'s <math.h> takes longer to compile than a kernel does
+    "-fno-exceptions",
+    "-fvisibility=hidden",
+    # Every access through a pointer calls the runtime, which checks it.
+    "-fsanitize=kernel-address",
+    "--param=asan-instrumentation-with-call-threshold=0",
+)
+WGMMA = re.compile(
+    r"asm volatile\([^()]*wgmma\.mma_async\S*m64n(\d+)k16\.f32\.(\w+)[^()]*keep, 1, 1, (\d), (\d);.*?\);", re.S
+)
+
+_lock = threading.Lock()  # the runtime's state is global
+
+
+class KernelError(RuntimeError):
+    """The kernel trapped, deadlocked or broke a rule of the hardware."""
+
+
+def _library(source, flags, mode=ctypes.RTLD_LOCAL):
+    ours = [path.read_text() for path in (SHIM, HERE / "device.h", HERE / "machine.h")]
+    name = hashlib.sha256(repr((source, flags, ours)).encode()).hexdigest()
+    path = _cache.folder() / "emulator" / f"{name}.so"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, "draft.so")
+            command = ["g++", *COMMON_FLAGS, *flags, "-pipe", "-I", HERE, "-x", "c++", "-", "-o", draft]
+            done = subprocess.run(command, input=source, capture_output=True, encoding="utf-8")
+            if done.returncode:
+                raise RuntimeError(f"g++ failed. Does device.h lack something new in ptx.cuh?\n{done.stderr[:4000]}")
+            draft.replace(path)
+    return ctypes.CDLL(str(path), mode)
+
+
+@functools.cache
+def _emulate():
+    emulate = _library((HERE / "runtime.cpp").read_text(), RUNTIME_FLAGS, ctypes.RTLD_GLOBAL).emulate
+    emulate.restype = ctypes.c_char_p
+    return emulate
+
+
+@functools.cache
+def _ptx():
+    """The header as it stands in a kernel's source."""
+    text = (resources.files("gemmsmith._backends.hopper") / "include" / "ptx.cuh").read_text(encoding="utf-8")
+    return re.sub(r"^#(pragma once|include .*)\n", "", text, flags=re.MULTILINE).rstrip()
+
+
+@functools.cache
+def _compile(text, name):
+    _emulate()  # a kernel finds its instructions in the loaded runtime
+    text = WGMMA.sub(r'emulator::wgmma({d, a, b, keep, \1, "\2"[0] == 98, \3, \4});', text.replace(_ptx(), ""))
+    text = re.sub(r"^[ \t]*(//|#pragma unroll).*\n", "", text, flags=re.MULTILINE)
+    source = f"""\
+#include "../host_shim.h"
+#include "device.h"
+{text}
+#pragma GCC visibility push(default)
+extern "C" [[gnu::no_sanitize_address]] void entry(const Params* params) {{ {name}(*params); }}
+extern "C" const int params_layout[] = {{sizeof(Params), alignof(Params)}};
+"""
+    return _library(source, KERNEL_FLAGS)
+
+
+def encode(described, address):
+    """The bytes of device.h's TensorMap, for a description that cuTensorMapEncodeTiled would accept."""
+    sizes, strides, box, base = described.sizes, described.strides, described.box, address + described.offset
+    rules = {
+        "one size, stride and box side for each of up to 5 axes": len(sizes) == len(box) == len(strides) + 1 <= 5,
+        "a base aligned to 16 bytes": base % 16 == 0,
+        "sizes from 1 to 2^32": all(1 <= size <= 2**32 for size in sizes),
+        "strides that are multiples of 16, below 2^40": all(0 <= s < 2**40 and s % 16 == 0 for s in strides),
+        "box sides from 1 to 256": all(1 <= side <= 256 for side in box),
+        "box rows as wide as a swizzle": box[0] * described.itemsize in (16, 32, 64, 128),
+    }
+    for rule, kept in rules.items():
+        if not kept:
+            raise KernelError(f"A tensor map needs {rule}: {described} at {address:#x}")
+    axes = [value for values in (sizes, (0, *strides), box) for value in (*values, 0, 0, 0, 0)[:5]]
+    return struct.pack("<11Q7I12x", base, *axes, len(sizes), described.itemsize)
+
+
+def run(text, name, params, spans, *, grid, block, cluster=1, shared_bytes=0, dependent=False, seed=0):
+    """Runs the `__global__` function `name`, which takes one `Params`, given as bytes.
+
+    `spans` is the global memory that it may use, as (address, bytes, writable). With `dependent`, it may not do so
+    before `await_previous_kernel`. The seed decides the order in which clusters, warps and lanes run.
+    """
+    library = _compile(text, name)
+    size, alignment = (ctypes.c_int * 2).in_dll(library, "params_layout")
+    if not size - alignment < len(params) <= size:
+        raise KernelError(f"Params takes {size} bytes, and {len(params)} were packed")
+    if not (grid > 0 and grid % cluster == 0 and 0 < block <= 1024 and shared_bytes <= 227 * 1024):
+        raise KernelError(f"No such launch is possible: {grid=}, {block=}, {cluster=}, {shared_bytes=}")
+    buffer = ctypes.create_string_buffer(size + alignment)
+    start = ctypes.addressof(buffer) + -ctypes.addressof(buffer) % alignment
+    ctypes.memmove(start, params, len(params))
+    table = (ctypes.c_uint64 * (3 * len(spans)))(*(value for span in spans for value in span))
+    pointers = ctypes.cast(library.entry, ctypes.c_void_p).value, start, ctypes.addressof(table)
+    launch = struct.pack("<3Q7I4x", *pointers, len(spans), grid, block, cluster, shared_bytes, dependent, seed)
+    with _lock:
+        if error := _emulate()(launch):
+            raise KernelError(f"{name} (seed {seed}): {error.decode()}")
