@@ -110,6 +110,7 @@ def uses_out(acc, w):
     total = acc.new_empty(0)
     torch.sum(acc, -1, out=total)
     torch.mul(acc[:, :8], w[:8], out=acc[:, 8:])
+    torch.ones(N, out=acc[0])
     return acc, total
 
 

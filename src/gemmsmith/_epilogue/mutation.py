@@ -23,13 +23,12 @@ def pure_twin(op: Op) -> Op:
         name = schema(op).name
         base = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
         wanted = [(p.type, p.keyword) for p in schema(op).parameters if not p.out]
+        # A factory's `out` form takes these from `out`.
+        implied = {"dtype", "layout", "device", "pin_memory"} - {p.name for p in schema(op).parameters}
         for packet in (getattr(torch.ops.aten, candidate, None) for candidate in (base, f"{base}_functional")):
             for twin in [getattr(packet, overload) for overload in packet.overloads()] if packet else []:
-                given = [(p.type, p.keyword) for p in schema(twin).parameters]
-                # A factory's `out` form takes its dtype and device from `out`.
-                extra = {p.name for p in schema(twin).parameters if p.keyword} - {p.name for p in schema(op).parameters}
-                kept = [entry for entry, p in zip(given, schema(twin).parameters, strict=True) if p.name not in extra]
-                if kept == wanted and not schema(twin).written and not schema(twin).is_view:
+                given = [(p.type, p.keyword) for p in schema(twin).parameters if p.name not in implied]
+                if given == wanted and not schema(twin).written and not schema(twin).is_view:
                     return twin  # type: ignore[no-any-return]
     with _defining:
         return _define_twin(op)
