@@ -1,6 +1,7 @@
 """The emulator runs real kernels to the right result, and notices kernels that are wrong."""
 
 import shutil
+import struct
 
 import emulator
 import pytest
@@ -61,3 +62,46 @@ def test_pingpong():
 @pytest.mark.parametrize("block_n", [128, 96, 48], ids=["128B swizzle", "64B swizzle", "32B swizzle"])
 def test_mn_major_operands(block_n):
     check(random(K, M, dtype=torch.float16).T, random(K, N, dtype=torch.float16), block_n=block_n)
+
+
+def run_plain_kernel(body):
+    """Three blocks of 64 threads, and a float of `out` for each thread."""
+    out = torch.zeros(3 * 64)
+    text = f"""
+        struct Params {{ float* out; }};
+        extern "C" __global__ void kernel(const __grid_constant__ Params p) {{
+          const int i = blockIdx.x * blockDim.x + threadIdx.x;
+          {body}
+        }}"""
+    spans = [(out.data_ptr(), out.nbytes, True)]
+    emulator.run(text, "kernel", struct.pack("Q", out.data_ptr()), spans, grid=3, block=64, shared_bytes=256)
+    return out
+
+
+def test_plain_kernel_with_a_reduction():
+    out = run_plain_kernel("""
+        float sum = i;
+        for (int bit = 1; bit < 32; bit *= 2) sum += __shfl_xor_sync(~0u, sum, bit);
+        shared<float>(threadIdx.x / 32 * 4) = sum;
+        __syncthreads();
+        p.out[i] = shared<float>(0) + shared<float>(4);""")
+    assert torch.equal(out, torch.arange(192.0).view(3, 64).sum(1).repeat_interleave(64))
+
+
+def test_a_missing_barrier_gives_nans():
+    out = run_plain_kernel("shared<float>(4 * threadIdx.x) = 1; p.out[i] = shared<float>(4 * (63 - threadIdx.x));")
+    assert out.isnan().any()
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("sync_threads(1, 128);", "deadlock"),
+        ("p.out[i + 1] = 0;", "write of 4 bytes is out of bounds, at byte 768"),
+        ("shared<float>(4 * threadIdx.x + 4) = 0;", "overrun"),
+        ("if (i == 70) trap();", "block 1, thread 6: trap"),
+    ],
+)
+def test_a_fault_is_a_python_error(body, message):
+    with pytest.raises(emulator.KernelError, match=message):
+        run_plain_kernel(body)

@@ -37,7 +37,7 @@ def _extents(task):
 
 @contextlib.contextmanager
 def as_hopper(multiprocessors=4, seed=0):
-    """Makes every device a small Hopper GPU. Gives a list, to which each launch appends its `Choice`."""
+    """Makes the CPU a small Hopper GPU. Gives a list, to which each launch appends its `Choice`."""
     launches = []
 
     class Launch:
@@ -64,8 +64,9 @@ def as_hopper(multiprocessors=4, seed=0):
             )
 
     target = dataclasses.replace(_target.TARGETS["h100"], name="emulated H100", multiprocessors=multiprocessors)
+    real = _target.of_device
     with (
-        mock.patch.object(_target, "of_device", lambda device: target),
+        mock.patch.object(_target, "of_device", lambda device: target if device.type == "cpu" else real(device)),
         mock.patch("gemmsmith._backends.hopper.launch.Launch", Launch),
         mock.patch.multiple(_call, _ready={}, _runners={}),
     ):

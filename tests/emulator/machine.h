@@ -189,7 +189,14 @@ static void resume(Thread& thread) {
   fail("deadlock. Threads wait at:%s", waits.c_str());
 }
 
-// A warp keeps running for a long and random time, so that it gets as far ahead as the barriers let it.
+static std::vector<u32> shuffled(u32 count, std::mt19937& random) {
+  std::vector<u32> order(count);
+  std::iota(order.begin(), order.end(), 0);
+  std::shuffle(order.begin(), order.end(), random);
+  return order;
+}
+
+// The highest warp of a random ranking runs. Rankings last long, so warps drift as far apart as the barriers let them.
 static void run_cluster(u32 first_block, char* stacks, std::mt19937& random) {
   const u32 block_warps = (launch.block + 31) / 32;
   blocks.assign(launch.cluster, {}), warps.assign(launch.cluster * block_warps, {}), cluster = {};
@@ -207,12 +214,9 @@ static void run_cluster(u32 first_block, char* stacks, std::mt19937& random) {
       if (Thread& thread = threads[warp * 32 + (first + i * stride) % 32]; thread.can_run()) resume(thread), ran = true;
     return ran;
   };
-  while (live_in_cluster()) {
-    u32 warp = random() % warps.size();
-    for (u32 tried = 0; !run_lanes(warp); warp = (warp + 1) % warps.size())
-      if (++tried == warps.size()) fail_with_deadlock();
-    for (u32 turns = random() % (2 << random() % 10); turns && run_lanes(warp); --turns) {}
-  }
+  for (auto ranking = shuffled(warps.size(), random); live_in_cluster(); ranking = shuffled(warps.size(), random))
+    for (u32 turns = 1 << random() % 12; turns && live_in_cluster(); --turns)
+      if (std::none_of(ranking.begin(), ranking.end(), run_lanes)) fail_with_deadlock();
   self = nullptr;
   for (Block& block : blocks)
     for (auto& [offset, barrier] : block.barriers)
@@ -224,9 +228,7 @@ extern "C" const char* emulate(const Launch* given) {
   launch = *given, self = nullptr, error[0] = 0;
   const std::unique_ptr<char[]> stacks(new char[u64(launch.block + 31) * launch.cluster * STACK_BYTES]);
   std::mt19937 random(launch.seed);
-  std::vector<u32> order(launch.grid / launch.cluster);
-  std::iota(order.begin(), order.end(), 0);
-  std::shuffle(order.begin(), order.end(), random);
+  const auto order = shuffled(launch.grid / launch.cluster, random);
 
   struct sigaction ours = {}, theirs[4];
   ours.sa_handler = [](int number) { fail("%s", strsignal(number)); }, ours.sa_flags = SA_NODEFER;
