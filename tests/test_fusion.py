@@ -119,13 +119,13 @@ def test_a_square_product_keeps_rows_and_columns_apart(machine):
 
 @pytest.mark.parametrize(
     "look_up",
-    [lambda t, ids: t[ids - 3], lambda t, ids: F.embedding(ids, t), lambda t, ids: t[:, 0][ids, None]],
+    [lambda t, ids: t[ids], lambda t, ids: F.embedding(ids, t[1:]), lambda t, ids: t[:, 0][ids, None]],
     ids=["index", "embedding", "one value"],
 )
 def test_tables_indexed_by_row(machine, look_up):
-    ids = torch.randint(9, (M,), device=machine.device)
+    ids = torch.randint(0 if "embedding" in look_up.__code__.co_names else -9, 9, (M,), device=machine.device)
     machine.check(
-        gs.linear, *machine.operands(M, N, K), lambda acc, t, i: acc + look_up(t, i), machine.randn(9, N), ids
+        gs.linear, *machine.operands(M, N, K), lambda acc, t, i: acc + look_up(t, i), machine.randn(10, N), ids
     )
 
 
@@ -216,3 +216,10 @@ def test_what_cannot_be_proved_is_traced_again(machine):
     assert [warning.category for warning in caught] == ([gs.RetraceWarning] if caught else [])
     for result, scale in zip(results, (2, 3), strict=True):
         assert_close(result, x.double() @ w.double().T * scale)
+
+
+def test_a_product_inside_an_epilogue(plain):
+    x, w = plain.integers(8, 16), plain.integers(16, 16)
+    with pytest.warns((gs.FusionWarning, gs.RetraceWarning)):
+        y = plain.linear(x, w, lambda acc: gs.linear(acc, w, torch.relu))
+    assert_close(y, (x.double() @ w.double().T @ w.double().T).relu())

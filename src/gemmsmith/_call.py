@@ -13,14 +13,14 @@ from gemmsmith import _autograd, _outs, _target, _warn
 from gemmsmith._backends import reference
 from gemmsmith._epilogue import captures
 from gemmsmith._epilogue.plan import Unfused
-from gemmsmith._epilogue.trace import NeedsValues
+from gemmsmith._epilogue.trace import NeedsValues, is_tracing
 from gemmsmith._ir import VIEWS, Trace, held
 from gemmsmith._overlap import overlaps
 from gemmsmith._prepare import Prepared, prepare, traced
 from gemmsmith._problem import ALIGNMENT
 from gemmsmith._request import FLOATS, MATMUL, Request, Signature, check_tensor, request
 from gemmsmith._run import KernelRunner, TorchRunner, finish
-from gemmsmith._torch import any_autocast, in_forward_ad, no_autocast
+from gemmsmith._torch import any_autocast, dispatch_mode_count, in_forward_ad, no_autocast
 
 MAX_CACHED = 4096  # calls, and runners
 
@@ -36,6 +36,8 @@ _lock = threading.Lock()
 def call(
     signature: Signature, a: Any, b: Any, epilogue: Any, args: tuple[Any, ...], bias: Any, options: dict[str, Any]
 ) -> Any:
+    if dispatch_mode_count() and is_tracing():
+        return _inside_epilogue(request(signature, a, b, epilogue, args, bias, options))
     modes: Any = None
     if any_autocast():
         a, b, modes = autocast(a, b)
@@ -64,7 +66,7 @@ def autocast(a: Any, b: Any) -> tuple[Any, Any, Hashable]:
     """The operands as `F.linear` would cast them, and the dtype in force."""
     kind = a.device.type if isinstance(a, Tensor) else None
     if kind is None or not torch.amp.is_autocast_available(kind) or not torch.is_autocast_enabled(kind):
-        return a, b, None
+        return a, b, "elsewhere"
     dtype = torch.get_autocast_dtype(kind)
     a, b = (x.to(dtype) if isinstance(x, Tensor) and x.dtype in FLOATS else x for x in (a, b))
     return a, b, dtype
@@ -254,3 +256,13 @@ def _with_values(checked: Request, captured: Sequence[Tensor], needs: NeedsValue
         _outs.check_memory(checked.signature, checked.a, checked.b, checked.outs)
         results = _outs.deliver(results, checked.outs)
     return _contained(results, found.container)
+
+
+def _inside_epilogue(checked: Request) -> Any:
+    """A product that another's epilogue calls is traced as part of that epilogue."""
+    if checked.outs:
+        raise ValueError("out cannot be used inside an epilogue.")
+    a, b = (x.to(held(x.dtype)) for x in (checked.a, checked.b))
+    acc = reference.product(a, b).reshape(checked.shape)
+    acc = (acc if checked.bias is None else acc + checked.bias).to(checked.dtype)
+    return checked.epilogue(acc, *checked.args) if checked.epilogue else acc

@@ -209,6 +209,7 @@ def has_own_functions(tensor: torch.Tensor) -> bool:
     return any(handler not in (None, _C._disabled_torch_function_impl) for handler in handlers)
 
 
+dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 # The handle of a device's current stream. A CPU build has none.
 current_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", cast(Any, None))

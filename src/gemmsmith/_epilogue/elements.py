@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from gemmsmith._epilogue.index import Index, Irregular, Term, dot, ravel, unravel
-from gemmsmith._epilogue.lower import is_pointwise, lower
+from gemmsmith._epilogue.lower import is_pointwise, lower, operands
 from gemmsmith._epilogue.scalar import Value, leaf
 from gemmsmith._ir import VIEWS, Node, Number, Program, Ref
 from gemmsmith._problem import Layout
@@ -128,14 +128,17 @@ class Elements:
             return (yield source, _through_view(node, nodes[source].shape, position))
         if node.kind == "cat":
             return (yield _through_cat(index, nodes, position))
-        if operands := _lookup_operands(node):
-            table, ids = (operand.node for operand in operands)
-            split = len(position) - len(nodes[table].shape) + 1
+        if pair := _lookup_operands(node):
+            table, ids = (operand.node for operand in pair)
+            size, split = nodes[table].shape[0], len(position) - len(nodes[table].shape) + 1
             chosen = yield ids, _broadcast(position[:split], nodes[ids].shape)
-            return self._leaf(self._look_up(index, table, chosen.source, position[split:]), node.dtype)
+            entry = yield table, (Index.counting("id", size), *position[split:])
+            if load := _looked_up(entry.source, chosen.source, size, wraps=node.op is aten.index.Tensor):
+                return self._leaf(load, node.dtype)
+            raise Unfusable("only a captured table can be indexed, by one captured id for each row", index)
 
         values: dict[Ref, Value] = {}
-        for source in value_operands(node, nodes):
+        for source in value_operands(node, self.program):
             values[Ref(source)] = yield source, _broadcast(position, nodes[source].shape)
 
         def operand(argument: Ref | Number) -> Value:
@@ -145,25 +148,21 @@ class Elements:
 
         return lower(node, operand, self.program)
 
-    def _look_up(self, index: int, table: int, ids: object, rest: Position) -> Load:
-        by_row = isinstance(ids, Load) and not ids.lookup and not ids.address.along("column")
-        if not (by_row and table in self.memory):
-            raise Unfusable("only a captured table can be indexed, by one captured id for each row", index)
-        assert isinstance(ids, Load)
-        if ids.dtype not in (torch.int32, torch.int64):
-            raise Unfusable("its ids are not int32 or int64", index)
-        memory, wraps = self.memory[table], self.program.nodes[index].op is aten.index.Tensor
-        lookup = Lookup(ids, self.program.nodes[table].shape[0], memory.strides[0], wraps)
-        return Load(table, memory.dtype, dot(rest, memory.strides[1:]), lookup)
+
+def _looked_up(entry: object, ids: object, size: int, wraps: bool) -> Load | None:
+    if not (isinstance(entry, Load) and isinstance(ids, Load)) or entry.lookup or ids.lookup:
+        return None
+    by_id = entry.address.along("id")
+    if ids.address.along("column") or ids.dtype not in (torch.int32, torch.int64) or any(t.size != size for t in by_id):
+        return None
+    rest = Index(entry.address.offset, entry.address.along("column") + entry.address.along("row"))
+    return Load(entry.node, entry.dtype, rest, Lookup(ids, size, by_id[0].stride if by_id else 0, wraps))
 
 
-def value_operands(node: Node, nodes: Sequence[Node]) -> list[int]:
-    """The operands whose values a pointwise node reads: `x.new_zeros(...)` takes only a dtype from x."""
-    if node.kind == "item":
-        return list(nodes[node.args[0].node].refs())
-    if node.kind == "op" and (name := node.op.overloadpacket.__name__) and (name[:4] == "new_" or name[-5:] == "_like"):
-        return []
-    return list(node.refs())
+def value_operands(node: Node, program: Program) -> list[int]:
+    """The operands whose values a node with a rule reads."""
+    pointwise = node.kind in ("op", "item") and node.dtype is not None and not _lookup_operands(node)
+    return [ref.node for ref in operands(node, program)] if pointwise else list(node.refs())
 
 
 def _broadcast(position: Position, shape: Sequence[int]) -> Position:
@@ -191,7 +190,7 @@ def _through_cat(index: int, nodes: Sequence[Node], position: Position) -> tuple
             return part.node, (*position[:dim], along, *position[dim + 1 :])
         if along.offset < size:
             digit = max(along.terms, key=lambda term: term.stride)
-            if digit.axis == "row":
+            if digit.axis != "column":
                 raise Unfusable("it joins rows", index)
             raise Seam(digit, min(math.ceil((size - along.offset) / digit.stride), digit.size - 1))
         along += -size

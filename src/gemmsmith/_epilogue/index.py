@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-Axis = Literal["row", "column"]
+Axis = Literal["row", "column", "id"]  # an id picks a row of a table
 
 
 class Irregular(Exception):

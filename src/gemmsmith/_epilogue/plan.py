@@ -128,7 +128,7 @@ class _Planner:
         """The values made from `acc` that are outputs, or are read by what the kernel cannot compute."""
         late: set[int] = set()
         for i in sorted(self.from_acc):
-            if i in self.reasons or not late.isdisjoint(value_operands(self.nodes[i], self.nodes)):
+            if i in self.reasons or not late.isdisjoint(value_operands(self.nodes[i], self.program)):
                 late.add(i)
         early = self.from_acc - late
         return [i for i in self.needed(self.program.outputs, early, True) if i in early]

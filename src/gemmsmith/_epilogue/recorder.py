@@ -225,6 +225,14 @@ class Recorder(StandIns, DispatchMode):
             given = [default if g is None else g for g, default in zip(given, (0.0, limit, -limit), strict=True)]
         return self._op(op, (source, *given), {})
 
+    def _glu(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        source, dim = schema(op).bind(args, kwargs).values()
+        half, odd = divmod(source.size(dim), 2)
+        if odd:
+            raise RuntimeError(f"glu halves dimension {dim}, whose size {source.size(dim)} is odd.")
+        value, gate = (self._view(aten.slice.Tensor, (source, dim, at, at + half), {}) for at in (0, half))
+        return self._op(aten.mul.Tensor, (value, self._op(aten.sigmoid.default, (gate,), {})), {})
+
     def _batch_norm(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """This op updates its running statistics, though its schema does not say so."""
         bound = schema(op).bind(args, kwargs)
@@ -368,6 +376,7 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
     "cat": Recorder._cat,
     "stack": Recorder._cat,
     "index_put": Recorder._index_put,
+    "glu": Recorder._glu,
     "nan_to_num": Recorder._nan_to_num,
     "native_batch_norm": Recorder._batch_norm,
 }

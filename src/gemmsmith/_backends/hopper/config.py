@@ -95,6 +95,8 @@ class Staging:
 def conflict(config: Config, task: Task) -> str | None:
     """Why these fields, each of them valid, cannot go together."""
     parts = task.plan.columns.parts
+    if config.block_n % (16 * parts):
+        return f"block_n must be a multiple of {16 * parts}: {parts} parts of acc meet, and each takes a multiple of 16"
     if config.cluster > 2:
         return "cluster_m and cluster_n cannot both be 2: larger clusters leave multiprocessors idle"
     if config.consumer_rows % 64:
@@ -104,8 +106,6 @@ def conflict(config: Config, task: Task) -> str | None:
             f"block_m={config.block_m} by block_n={config.block_n} with pingpong={config.pingpong} takes "
             f"{config.accumulators} registers a thread, and {MAX_ACCUMULATORS} can be spared"
         )
-    if config.block_n % (16 * parts):
-        return f"block_n must be a multiple of {16 * parts}: {parts} parts of acc meet, and each takes a multiple of 16"
     return None
 
 

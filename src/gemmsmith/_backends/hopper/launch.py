@@ -56,9 +56,10 @@ def _encode(described: TensorMap) -> bytes:
     kinds, swizzles = driver.CUtensorMapDataType, driver.CUtensorMapSwizzle
     kind = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}[described.itemsize]
     row_bytes = described.box[0] * described.itemsize
+    swizzle = f"{row_bytes}B" if row_bytes > 16 else "NONE"
     encoded = _checked(
         driver.cuTensorMapEncodeTiled(
-            kinds[f"CU_TENSOR_MAP_DATA_TYPE_{kind}"],
+            getattr(kinds, f"CU_TENSOR_MAP_DATA_TYPE_{kind}"),
             len(described.sizes),
             1024,
             [driver.cuuint64_t(size) for size in described.sizes],
@@ -66,7 +67,7 @@ def _encode(described: TensorMap) -> bytes:
             [driver.cuuint32_t(size) for size in described.box],
             [driver.cuuint32_t(1) for _ in described.box],
             driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            swizzles[f"CU_TENSOR_MAP_SWIZZLE_{f'{row_bytes}B' if row_bytes > 16 else 'NONE'}"],
+            getattr(swizzles, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
             driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
             driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
         )

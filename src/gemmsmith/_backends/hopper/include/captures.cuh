@@ -110,6 +110,7 @@ struct Scattered : Capture {
 template <bool Wraps>
 DEVICE i64 table_row(i64 id, i64 size) {
   if (Wraps && id < 0) id += size;
-  if (u64(id) >= u64(size)) trap();
-  return id;
+  if (u64(id) < u64(size)) return id;
+  trap();
+  return 0;
 }

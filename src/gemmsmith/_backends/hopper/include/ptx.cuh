@@ -18,7 +18,8 @@ DEVICE bool elected() {
   return chosen;
 }
 
-DEVICE void trap() { asm volatile("trap;"); }
+// Stops the kernel with an error, by a store to address 0. After a real `trap`, ptxas ignores what setmaxnreg grants.
+DEVICE void trap() { asm volatile("st.global.u32 [%0], 0;" ::"l"(0ull)); }
 
 template <int Count>
 DEVICE void shrink_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count)); }
