@@ -27,7 +27,8 @@ PATHS = {
     "Matrix": "copied ahead into shared memory",
     "Scattered": "read element by element, which is slow",
     "BulkOutput": "stored by the copy engine",
-    "ScatteredOutput": "stored by the threads, as its rows are not dense and 16-byte aligned",
+    "ShiftedOutput": "stored by the threads in whole sectors, as its rows are not 16-byte aligned",
+    "ScatteredOutput": "stored element by element, as its rows are not dense",
 }
 
 

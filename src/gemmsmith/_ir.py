@@ -43,7 +43,10 @@ class Number:
     kind: type[bool | int | float]
 
 
-Kind = Literal["acc", "input", "reshape", "permute", "expand", "slice", "cat", "cast", "bitcast", "op", "item"]
+Kind = Literal[
+    "acc", "input", "reshape", "permute", "expand", "slice", "cat", "cast", "bitcast", "op", "item", "reduce", "iota"
+]
+Reducer = Literal["sum", "prod", "amax", "amin", "logsumexp", "argmax", "argmin", "pick"]
 VIEWS = ("reshape", "permute", "expand", "slice")
 
 
@@ -63,6 +66,13 @@ class Node:
     bitcast   (x,)                      the bits of x, rounded to its dtype, as `dtype` of the same size
     op        as in `op`'s schema       `op(*args, **dict(kwargs))`; for several results, `dtype` is None
     item      (x, position)             one of the results of x
+
+    Two more kinds come only from `decompose`:
+
+    reduce    (x, reducer, dims)        x reduced over the sorted `dims`, which stay with size 1. It has x's dtype, but
+                                        argmax and argmin give an int64: the row-major position within `dims`
+              (x, "pick", (dim,), ids)  `x.gather(dim, ids)`, where ids has the node's shape
+    iota      ()                        the int64 row-major number of each element
     """
 
     kind: Kind

@@ -27,7 +27,7 @@ Dim thread_index(), block_index(), block_size(), grid_size();
 int lane();
 char* shared(u32 offset, u32 bytes, u32 alignment);
 u64 shuffle(u32 mask, u64 bits, int source);
-void load_box(u32 to, const TensorMap& map, u32 barrier, Corner corner, bool multicast);
+void load_box(u32 to, const TensorMap& map, u32 barrier, Corner corner, u32 blocks);
 void store_box(const TensorMap& map, u32 from, Corner corner);
 void commit(Queue queue), await(Queue queue, u32 pending), await_products(u32 pending), wgmma(Product product);
 }  // namespace emulator
@@ -65,8 +65,8 @@ void copy_16_bytes(u32 to, const void* from, int bytes);
 void store_matrix(u32 to, const u32 (&pairs)[4]), load_matrix(u32 from, u32 (&pairs)[4]);
 
 template <bool Multicast>
-void load_box(u32 to, const TensorMap& map, u32 barrier, auto... at) {
-  emulator::load_box(to, map, barrier, {sizeof...(at), {int(at)...}}, Multicast);
+void load_box(u32 to, const TensorMap& map, u32 barrier, u32 blocks, auto... at) {
+  emulator::load_box(to, map, barrier, {sizeof...(at), {int(at)...}}, Multicast ? blocks : 0);
 }
 
 void store_box(const TensorMap& map, u32 from, auto... at) { emulator::store_box(map, from, {sizeof...(at), {int(at)...}}); }

@@ -76,9 +76,12 @@ static void walk_box(const TensorMap& map, u32 start, Corner corner, auto move) 
   }
 }
 
-void load_box(u32 to, const TensorMap& map, u32 offset, Corner corner, bool multicast) {
+void load_box(u32 to, const TensorMap& map, u32 offset, Corner corner, u32 blocks) {
   walk_box(map, to, corner, [](u32, char* from, int bytes) { if (bytes) check_global(from, bytes, 16, false); });
-  for (Block* block : multicast ? std::vector{&peer(0), &peer(1)} : std::vector{self->block}) {
+  std::vector<Block*> receivers;
+  for (u32 rank = 0; blocks >> rank; ++rank)
+    if (blocks >> rank & 1) receivers.push_back(&peer(rank));
+  for (Block* block : blocks ? receivers : std::vector{self->block}) {
     memset(shared_in(*block, to, box_bytes(map), 128), POISON, box_bytes(map));
     Barrier& barrier = barrier_in(*block, offset);
     ++barrier.events;
@@ -91,6 +94,7 @@ void load_box(u32 to, const TensorMap& map, u32 offset, Corner corner, bool mult
 
 void store_box(const TensorMap& map, u32 from, Corner corner) {
   if (*std::min_element(corner.at, corner.at + corner.rank) < 0) fail("a bulk store has a negative coordinate");
+  if (map.sizes[0] * map.itemsize % 16) fail("a bulk store writes whole 16-byte pieces, even past the end of a row");
   shared(from, box_bytes(map), 128);
   for (u32 at = from, end = from + box_bytes(map); at < end; ++at)
     if (const Writer writer = self->block->writers[at]; writer.fences == (self - self->index)[writer.thread].fences)

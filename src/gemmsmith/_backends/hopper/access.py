@@ -20,7 +20,7 @@ SWIZZLE_BYTES = 128  # the longest row of a window
 MAX_VECTORS = 8  # each holds registers through the main loop
 MAX_MATRIX_BYTES = 16  # for each group, over all captures staged as matrices
 
-Path = Literal["RowVector", "ColumnVector", "Matrix", "Scattered", "BulkOutput", "ScatteredOutput"]
+Path = Literal["RowVector", "ColumnVector", "Matrix", "Scattered", "BulkOutput", "ShiftedOutput", "ScatteredOutput"]
 
 
 @dataclass(frozen=True)
@@ -103,12 +103,16 @@ def _writes(problem: Problem, segment: Segment, layouts: Mapping[int, Layout]) -
         singles.append(Access("BulkOutput", piece.node, layout.dtype, dot(piece.position, layout.strides), (piece,)))
     found = []
     for access in _pair_up(singles):
-        if batch_strides(problem, access.address) and (step := _vector_step(access, segment, layouts[access.node])):
-            found.append(replace(access, widest_step=step))
+        ways, columns = len(access.members), access.address.along("column")
+        # The copy engine clips a row only to a whole 16 bytes.
+        is_regular = batch_strides(problem, access.address) and segment.count * access.group_bytes % ALIGNMENT == 0
+        if is_regular and (step := _vector_step(access, segment, layouts[access.node])):
+            path: Path = "BulkOutput"
+        elif columns == (Term("column", 1, segment.count, ways),) and (step := _dividing(64 // access.group_bytes)):
+            path = "ShiftedOutput"
         else:
-            found.append(
-                replace(access, path="ScatteredOutput", widest_step=_dividing(SWIZZLE_BYTES // access.group_bytes))
-            )
+            path, step = "ScatteredOutput", _dividing(SWIZZLE_BYTES // access.group_bytes)
+        found.append(replace(access, path=path, widest_step=step))
     return found
 
 

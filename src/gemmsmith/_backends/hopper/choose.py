@@ -40,7 +40,7 @@ def check_fields(pinned: Mapping[str, Any]) -> None:
         if name not in CHOICES:
             raise ValueError(f"config has no field {name!r}. The fields are {', '.join(CHOICES)}.")
         allowed, why = CHOICES[name]
-        if not isinstance(value, int) or (isinstance(value, bool) and name != "pingpong") or value not in allowed:
+        if not isinstance(value, int) or (isinstance(value, bool) and name not in ("pingpong", "upright")) or value not in allowed:
             raise ValueError(f"config: {name}={value!r} is not possible. It must be {why}.")
 
 
@@ -49,6 +49,8 @@ def rank(task: Task, pinned: Mapping[str, Any]) -> list[Candidate]:
     found, reasons = [], []
     for values in itertools.product(*([pinned[name]] if name in pinned else CHOICES[name][0] for name in SEARCHED)):
         config = Config(**{**pinned, **dict(zip(SEARCHED, values, strict=True))})
+        if config.cluster > 2 and "cluster_n" not in pinned:
+            continue
         if reason := conflict(config, task):
             reasons.append(reason)
         elif fitted := next(_with_stages(config, task, "stages" in pinned), None):

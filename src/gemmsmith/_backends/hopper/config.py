@@ -28,6 +28,7 @@ class Config:
     cluster_n: int = 1
     stages: int = 2
     band: int = 8
+    upright: bool = False
     block_k: int = 64
     split_k: int = 1
 
@@ -57,6 +58,7 @@ CHOICES: dict[str, tuple[range | tuple[int, ...], str]] = {
     "cluster_n": ((1, 2), "1 or 2, as blocks share loads in pairs"),
     "stages": (range(2, MAX_STAGES + 1), f"from 2 to {MAX_STAGES}"),
     "band": (range(1, 1025), "from 1 to 1024"),
+    "upright": ((False, True), "True or False"),
     "block_k": ((64,), "64, as a stage holds 128 bytes of each row"),
     "split_k": ((1,), "1, as this back end does not split sums"),
 }
@@ -72,6 +74,7 @@ class Staging:
     unroll: bool
     store_bytes: int  # of one slot
     load_bytes: int  # of one step of one warp
+    ring_bytes: int  # of one warp
     vector_bytes: int  # of one consumer
     stores_at: int
 
@@ -80,8 +83,12 @@ class Staging:
         return self.stores_at + CONSUMER_WARPS * self.store_slots * self.store_bytes
 
     @property
-    def vectors_at(self) -> int:
+    def rings_at(self) -> int:
         return self.loads_at + CONSUMER_WARPS * self.load_steps * self.load_bytes
+
+    @property
+    def vectors_at(self) -> int:
+        return self.rings_at + CONSUMER_WARPS * self.ring_bytes
 
     @property
     def barriers_at(self) -> int:
@@ -97,8 +104,6 @@ def conflict(config: Config, task: Task) -> str | None:
     parts = task.plan.columns.parts
     if config.block_n % (16 * parts):
         return f"block_n must be a multiple of {16 * parts}: {parts} parts of acc meet, and each takes a multiple of 16"
-    if config.cluster > 2:
-        return "cluster_m and cluster_n cannot both be 2: larger clusters leave multiprocessors idle"
     if config.consumer_rows % 64:
         return f"block_m={config.block_m} needs pingpong=True: two warpgroups cannot each take whole slabs of 64 rows"
     if config.accumulators > MAX_ACCUMULATORS:
@@ -141,8 +146,9 @@ def stagings(config: Config, task: Task) -> Iterator[Staging]:
                 slots,
                 min(ahead, steps),
                 unroll,
-                max(window_bytes(access, width) for access in task.writes),
+                max((window_bytes(access, width) for access in task.by_path("BulkOutput", "ScatteredOutput")), default=0),
                 loads,
+                sum(2 * window_bytes(access, width) for access in task.by_path("ShiftedOutput")),
                 vectors,
                 config.stages * config.stage_bytes,
             )

@@ -75,6 +75,7 @@ def _constants(task: Task, config: Config, staging: Staging) -> list[str]:
         {"INTERLEAVED": operands.interleaved, "UNROLL": staging.unroll},
         {"STORES_AT": staging.stores_at, "STORE_SLOTS": staging.store_slots, "STORE_BYTES": staging.store_bytes},
         {"LOADS_AT": staging.loads_at, "LOAD_STEPS": staging.load_steps, "LOAD_BYTES": staging.load_bytes},
+        {"RINGS_AT": staging.rings_at, "RING_BYTES": staging.ring_bytes},
         {"VECTORS_AT": staging.vectors_at, "VECTOR_BYTES": staging.vector_bytes, "BARRIERS_AT": staging.barriers_at},
         {"WATCHDOG": os.environ.get("GEMMSMITH_WATCHDOG") == "1"},
     ]
@@ -109,18 +110,9 @@ def _shape(task: Task, config: Config) -> tuple[int, ...]:
     down, across = clusters(config, task)
     masks = [0xFFFFFFFF if stride else 0 for side in (operands.a, operands.b) for stride in side.batch_strides[::-1]]
     depth = math.ceil(problem.k / config.block_k)
-    total = down * across * problem.batches
-    return (
-        problem.m,
-        depth,
-        operands.columns.run,
-        down,
-        across,
-        min(config.band, down),
-        total,
-        operands.batch[1],
-        *masks,
-    )
+    stacked, along = (across, down) if config.upright else (down, across)
+    order = (stacked, along, min(config.band, stacked), config.upright, down * across * problem.batches)
+    return problem.m, depth, operands.columns.run, *order, operands.batch[1], *masks
 
 
 def _operand_maps(task: Task, config: Config) -> list[TensorMap]:

@@ -34,6 +34,9 @@ class EpilogueWriter:
         for access in sorted(task.by_path("Matrix"), key=lambda access: -access.group_bytes):
             self.offsets[id(access)], end = end, end + window_bytes(access, staging.step_groups)
         end = 0
+        for access in task.by_path("ShiftedOutput"):
+            self.offsets[id(access)], end = end, end + 2 * window_bytes(access, staging.step_groups)
+        end = 0
         for access in task.by_path("RowVector", "ColumnVector"):
             self.offsets[id(access)], end = end, end + vector_bytes(access, config, task)
 
@@ -98,6 +101,8 @@ class EpilogueWriter:
         name = f"output{self.outputs}"
         self.outputs += 1
         place = self.place(name, access, span)
+        if access.path == "ShiftedOutput":
+            return name, f"{access.path}<{place}, {self.offsets[id(access)]}>"
         if access.path != "BulkOutput":
             return name, f"{access.path}<{place}>"
         problem, size, ways = self.task.problem, access.dtype.itemsize, len(access.members)

@@ -5,6 +5,7 @@
 // What a capture may do, in the order that it happens. Each kind hides those that it needs.
 struct Capture {
   DEVICE void start(const auto& p, Tile tile, const Thread& thread) {}  // before the tile's products
+  DEVICE void prefetch(const auto& p, Step step, const Thread& thread) {}  // during them, for steps too far off to request
   DEVICE void stage(const Thread& thread) {}  // after them
   DEVICE void request(const auto& p, Step step, const Thread& thread) {}  // LOAD_STEPS steps ahead
   DEVICE void fetch(const auto& p, Step step, const Thread& thread) {}
@@ -64,14 +65,9 @@ struct Matrix : Capture, Window<Place> {
     return LOADS_AT + (thread.warp * LOAD_STEPS + step.number % LOAD_STEPS) * LOAD_BYTES + At;
   }
 
-  // Brings the steps that cannot be requested yet as far as L2.
-  DEVICE void start(const auto& p, Tile tile, const Thread& thread) {
-    constexpr int STRIDE = 128 / Buffer::ROW_BYTES;
-#pragma unroll 1
-    for (int number = LOAD_STEPS + thread.lane / 16 * STRIDE; number < STEPS; number += 2 * STRIDE) {
-      const Step step(tile, thread, number);
-      prefetch_to_l2(nearest_row<Place>(p, step.batch, step.row + thread.lane % 16) + nearest_column<Place>(p, step.group));
-    }
+  DEVICE void prefetch(const auto& p, Step step, const Thread& thread) {
+    const int group = step.group + thread.lane / 16 * STEP_GROUPS / 2;
+    prefetch_to_l2(nearest_row<Place>(p, step.batch, step.row + thread.lane % 16) + nearest_column<Place>(p, group));
   }
 
   DEVICE void request(const auto& p, Step step, const Thread& thread) {

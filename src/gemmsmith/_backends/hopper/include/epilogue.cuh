@@ -29,15 +29,23 @@ DEVICE void request_step(Epilogue& epilogue, const auto& p, Tile tile, const Thr
 
 template <class Epilogue>
 DEVICE void start_epilogue(Epilogue& epilogue, const auto& p, Tile tile, const Thread& thread) {
-  if constexpr (LOAD_BYTES > 0) {
-#pragma unroll
-    for (int number = 0; number < LOAD_STEPS; ++number) request_step(epilogue, p, tile, thread, number);
-  }
   epilogue.captures([&](auto& capture) { capture.start(p, tile, thread); });
 }
 
+// Captures are fetched a step to each stage of the main loop. All at once, from every block, they would starve it.
 template <class Epilogue>
-DEVICE void finish_epilogue(Epilogue& epilogue, const auto& p, Tile tile, Thread& thread, const float (&acc)[SLABS][BLOCK_N / 2]) {
+DEVICE void look_ahead(Epilogue& epilogue, const auto& p, Tile tile, const Thread& thread, int number) {
+  if constexpr (LOAD_BYTES > 0) {
+    if (number < LOAD_STEPS) request_step(epilogue, p, tile, thread, number);
+    else if (number < STEPS) epilogue.captures([&](auto& capture) { capture.prefetch(p, Step(tile, thread, number), thread); });
+  }
+}
+
+template <class Epilogue>
+DEVICE void finish_epilogue(Epilogue& epilogue, const auto& p, Tile tile, Thread& thread, int looked_ahead,
+                            const float (&acc)[SLABS][BLOCK_N / 2]) {
+#pragma unroll 1
+  for (int number = looked_ahead; LOAD_BYTES > 0 && number < STEPS; ++number) look_ahead(epilogue, p, tile, thread, number);
   if constexpr (VECTOR_BYTES > 0) {
     if (!PINGPONG) sync_consumer(thread.consumer());  // the last tile's vectors are read; taking a turn says that too
     epilogue.captures([&](auto& capture) { capture.stage(thread); });

@@ -17,8 +17,8 @@ struct Shape {
   int rows;  // of one product of the batch
   int depth;  // in stages
   int run;  // how many neighbouring columns belong to one part
-  u32 down, across;  // clusters of tiles in one product
-  u32 band;
+  u32 stacked, along;  // clusters of tiles in one product: across the bands, and along them
+  u32 band, upright;  // a band is `band` clusters thick, and runs down the rows if `upright`
   u32 clusters;  // of tiles, in the whole batch
   u32 inner_batch;
   u32 a_batch_masks[2], b_batch_masks[2];  // zero where the operand is broadcast
@@ -28,13 +28,14 @@ struct Tile {
   int batch, row, group;
 };
 
-// Clusters run down a band before they move sideways, so that those in flight share operands in L2. Bands go left and
-// right in turn, so that each starts on the columns of B that were used last.
+// Clusters cross a band before they move along it, so that those in flight share operands in L2. Bands go forward and
+// backward in turn, so that each starts on what was loaded last.
 DEVICE Tile locate_tile(const Shape& shape, u32 index, u32 rank) {
-  const u32 batch = index / (shape.down * shape.across), within = index % (shape.down * shape.across);
-  const u32 band = within / (shape.band * shape.across), top = band * shape.band;
-  const u32 height = min(shape.band, shape.down - top), rest = within - top * shape.across;
-  const u32 down = top + rest % height, across = band % 2 ? shape.across - 1 - rest / height : rest / height;
+  const u32 batch = index / (shape.stacked * shape.along), within = index % (shape.stacked * shape.along);
+  const u32 band = within / (shape.band * shape.along), edge = band * shape.band;
+  const u32 thickness = min(shape.band, shape.stacked - edge), rest = within - edge * shape.along;
+  const u32 stacked = edge + rest % thickness, along = band % 2 ? shape.along - 1 - rest / thickness : rest / thickness;
+  const u32 down = shape.upright ? along : stacked, across = shape.upright ? stacked : along;
   return {int(batch), int(down * CLUSTER_M + rank % CLUSTER_M) * BLOCK_M, int(across * CLUSTER_N + rank / CLUSTER_M) * TILE_GROUPS};
 }
 

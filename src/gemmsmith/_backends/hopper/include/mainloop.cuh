@@ -32,14 +32,16 @@ DEVICE void produce(const typename Operands::Maps& maps, Schedule schedule) {
     for (int stage = 0; stage < STAGES; ++stage, ring.advance()) ring.await_empty();
 }
 
+// `meanwhile(k)` runs while the tensor cores work on stage k.
 template <class Operands>
-DEVICE void accumulate(typename Operands::Accumulator& acc, Ring& ring, int depth, const Thread& thread) {
+DEVICE void accumulate(typename Operands::Accumulator& acc, Ring& ring, int depth, const Thread& thread, auto meanwhile) {
   u32 previous = 0;
   Turns::take(thread.consumer());
 #pragma unroll 1
   for (int k = 0; k < depth; ++k, ring.advance()) {
     ring.await_full();
     Operands::multiply(acc, ring.buffer(), thread.consumer_row(), k == 0);
+    meanwhile(k);
     await_products<1>();
     if (k > 0) Ring::release(previous, thread.lane);
     previous = ring.stage;
@@ -68,8 +70,8 @@ DEVICE void consume(const Params& params, Schedule schedule, Thread thread) {
     const Tile tile = schedule.tile();
     Epilogue epilogue;
     start_epilogue(epilogue, params, tile, thread);
-    accumulate<Operands>(acc, ring, schedule.depth(), thread);
-    finish_epilogue(epilogue, params, tile, thread, acc);
+    accumulate<Operands>(acc, ring, schedule.depth(), thread, [&](int k) { look_ahead(epilogue, params, tile, thread, k); });
+    finish_epilogue(epilogue, params, tile, thread, schedule.depth(), acc);
     schedule.advance();
     pass_tile();
   }

@@ -4,25 +4,25 @@
 #include "ptx.cuh"
 
 // One operand's share of a stage: `Size` rows of A or columns of B, 64 deep, loaded in boxes `Box` wide.
-// `Shared` says that both blocks of the cluster need the same data: each then loads half, for both.
+// `Shared` says that two blocks of the cluster need the same data: each then loads one `half`, for both `blocks`.
 template <bool KMajor, int Size, int Box, bool Shared>
 struct Operand {
   static constexpr int BYTES = Size * 128;
 
   template <class Place>
-  DEVICE static void load(u32 to, const TensorMap& map, u32 barrier, Place place, int k, int inner, int outer, u32 rank) {
+  DEVICE static void load(u32 to, const TensorMap& map, u32 barrier, Place place, int k, int inner, int outer, u32 half, u16 blocks) {
     if constexpr (KMajor) {
       constexpr int MINE = Shared ? Size / 2 : Size;
 #pragma unroll
       for (int box = 0; box < MINE; box += Box) {
-        const int at = (Shared ? rank * MINE : 0) + box;
-        load_box<Shared>(to + at * 128, map, barrier, k, place(at), inner, outer);
+        const int at = (Shared ? half * MINE : 0) + box;
+        load_box<Shared>(to + at * 128, map, barrier, blocks, k, place(at), inner, outer);
       }
     } else {
-      const int deep = Shared ? rank * 32 : 0;
+      const int deep = Shared ? half * 32 : 0;
 #pragma unroll
       for (int at = 0; at < Size; at += Box)
-        load_box<Shared>(to + at * 128 + deep * Box * 2, map, barrier, place(at), k + deep, inner, outer);
+        load_box<Shared>(to + at * 128 + deep * Box * 2, map, barrier, blocks, place(at), k + deep, inner, outer);
     }
   }
 
@@ -57,8 +57,11 @@ struct HalfOperands {
     const auto row = [&](int at) { return tile.row + at; };
     const auto column = [&](int at) { return b_column(shape, tile.group, at); };
     const int k = stage_k * BLOCK_K;
-    A::load(buffer, maps.a, barrier, row, k, inner & shape.a_batch_masks[0], outer & shape.a_batch_masks[1], rank);
-    B::load(buffer + A::BYTES, maps.b, barrier, column, k, inner & shape.b_batch_masks[0], outer & shape.b_batch_masks[1], rank);
+    const u32 down = rank % CLUSTER_M, across = rank / CLUSTER_M;
+    A::load(buffer, maps.a, barrier, row, k, inner & shape.a_batch_masks[0], outer & shape.a_batch_masks[1], across,
+            (1 | 1 << CLUSTER_M) << down);
+    B::load(buffer + A::BYTES, maps.b, barrier, column, k, inner & shape.b_batch_masks[0], outer & shape.b_batch_masks[1], down,
+            3 << 2 * across);
   }
 
   // Starts one stage's products, for the rows from `first_row`. A tile's first one overwrites the accumulator.

@@ -66,13 +66,13 @@ DEVICE void arrive_in_block(u32 barrier, u32 rank) {
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-// With `Multicast`, the box lands in both blocks of the cluster, and counts on the barriers of both.
+// With `Multicast`, the box lands in each block of the mask, and counts on the barrier of each.
 template <bool Multicast>
-DEVICE void load_box(u32 to, const TensorMap& map, u32 barrier, int x, int y, int z, int w) {
+DEVICE void load_box(u32 to, const TensorMap& map, u32 barrier, u16 blocks, int x, int y, int z, int w) {
   if constexpr (Multicast)
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                  " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
-                 ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z), "r"(w), "h"(u16(3))
+                 ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z), "r"(w), "h"(blocks)
                  : "memory");
   else
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];"

@@ -26,6 +26,58 @@ struct BulkOutput : Window<Place> {
   }
 };
 
+// Dense rows that start anywhere, as with 50257 columns. Stores that fill only part of a 32-byte sector are slow. So
+// each row is staged in a ring two steps long, shifted as it is in memory, and leaves in whole sectors; what is left
+// over goes with the next step.
+template <class Place, int At>
+struct ShiftedOutput : Window<Place> {
+  using Type = typename Place::Type;
+  struct alignas(16) Piece { u32 words[4]; };
+  static constexpr int ROW = Window<Place>::ROW_BYTES, RING = 2 * ROW, SECTOR = ROW < 32 ? ROW : 32, GROUP = ROW / STEP_GROUPS;
+
+  DEVICE void store(const auto& p, Step step, Thread& thread) {
+    const int x = step.group - Place::first(p), left = Place::count(p) - x;
+    if (left <= 0) return;
+    const u32 buffer = RINGS_AT + thread.warp * RING_BYTES + At;
+    char* starts[2];
+    const auto shift = [&](int half) { return int(reinterpret_cast<u64>(starts[half]) % SECTOR); };
+    const auto staged = [&](int half, int byte) {
+      return (buffer + swizzled<RING>(thread.lane / 4 + 8 * half, 0)) ^ (step.number % 2 * ROW + byte) % RING;
+    };
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      starts[half] = reinterpret_cast<char*>(nearest_row<Place>(p, step.batch, step.row + thread.lane / 4 + 8 * half)) + i64(x) * GROUP;
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < Place::WAYS * ELEMENTS; i += 2) {
+      const int e = i / Place::WAYS, next = (i + 1) / Place::WAYS, half = element_half(e);
+      const Pair<Type> pair = narrow_pair<Type>(this->values[0][e], this->values[Place::WAYS - 1][next]);
+      shared<Type>(staged(half, shift(half) + element_group(thread.lane, e) * GROUP)) = pair.low;
+      shared<Type>(staged(half, shift(half) + element_group(thread.lane, next) * GROUP + (Place::WAYS - 1) * sizeof(Type))) = pair.high;
+    }
+    __syncwarp();
+
+    // The bytes that may be written now, counted from the step's first.
+    const int begin = -min(x, step.group_in_tile > 0 ? STEP_GROUPS : 0) * GROUP, end = min(left, STEP_GROUPS) * GROUP;
+    const bool is_last = step.group_in_tile + STEP_GROUPS == TILE_GROUPS || left <= STEP_GROUPS;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      if (step.row + thread.lane / 4 + 8 * half >= p.shape.rows) continue;
+#pragma unroll 1
+      for (int byte = thread.lane % 4 * 16; byte < (is_last ? ROW + SECTOR : ROW); byte += 64) {
+        const int from = byte - shift(half);
+        if (from >= begin && from + 16 <= end) {
+          *reinterpret_cast<Piece*>(starts[half] + from) = shared<Piece>(staged(half, byte));
+        } else {
+#pragma unroll 1
+          for (int at = max(from, begin); at < min(from + 16, end); at += sizeof(Type))
+            *reinterpret_cast<Type*>(starts[half] + at) = shared<Type>(staged(half, at + shift(half)));
+        }
+      }
+    }
+  }
+};
+
 // Any other layout is stored by the lanes, which take neighbouring columns so that their stores merge.
 template <class Place>
 struct ScatteredOutput : Window<Place> {
