@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -67,6 +68,10 @@ def evaluate(
                     values[source] = on_device(inputs[program.nodes[source].args[0]], device)
             if node.kind == "op":
                 values[position] = _op(program, node, values, numbers, device)
+            elif node.kind == "reduce":
+                values[position] = _reduce(node, values)
+            elif node.kind == "iota":
+                values[position] = torch.arange(math.prod(node.shape), device=device).view(node.shape)
             elif node.kind not in ("acc", "input"):
                 values[position] = _structural(program, node, values)
             for source in sources - kept:
@@ -119,6 +124,19 @@ def _structural(program: Program, node: Node, values: dict[int, Any]) -> Tensor:
         case "cast":
             return convert(x, node.dtype if node.args[1] else held(node.dtype))
     return x.to(program.nodes[source].dtype).view(node.dtype)
+
+
+def _reduce(node: Node, values: dict[int, Any]) -> Tensor:
+    source, reducer, dims, *ids = node.args
+    x: Tensor = values[source.node]
+    if reducer == "pick":
+        return x.gather(dims[0], values[ids[0].node])
+    x = _widened(x)
+    if reducer in ("prod", "argmax", "argmin"):  # these take one dimension
+        x, dims = x.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims)), -1
+    options = {"dtype": x.dtype} if reducer in ("sum", "prod") else {}
+    result: Tensor = getattr(torch, reducer)(x, dims, **options)
+    return result.reshape(node.shape)
 
 
 def _op(program: Program, node: Node, values: dict[int, Any], numbers: Sequence[Any], device: torch.device) -> Any:
