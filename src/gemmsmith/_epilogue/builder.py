@@ -125,7 +125,7 @@ class Builder:
 
     def finish(self, outputs: Sequence[int], slots: Mapping[int, int]) -> tuple[Program, tuple[Any, ...], list[int]]:
         """The program, its numbers, and each node's position in `nodes`. `slots` renumbers inputs."""
-        live = self.live(outputs)
+        live = self._live(outputs)
         if len(live) == len(self.nodes) and not slots:
             return Program(tuple(self.nodes), tuple(outputs)), tuple(self.numbers), live
         positions = {old: new for new, old in enumerate(live)}
@@ -146,7 +146,7 @@ class Builder:
             nodes.append(Node(n.kind, args, n.shape, n.dtype, n.op, mapped(renumber, n.kwargs), n.name, n.line))
         return Program(tuple(nodes), tuple(positions[x] for x in outputs)), tuple(numbers), live
 
-    def live(self, outputs: Sequence[int]) -> list[int]:
+    def _live(self, outputs: Sequence[int]) -> list[int]:
         live = {0, *outputs}
         draws_later = False
         for position in range(len(self.nodes) - 1, 0, -1):

@@ -68,6 +68,10 @@ class Graph(Builder):
         self.numbers.append(value)
         return Number(-len(self.numbers), type(value))
 
+    def live(self, outputs: Sequence[int]) -> list[int]:
+        """The nodes that `outputs` need, in order."""
+        return self._live(outputs)
+
     @property
     def result_dtype(self) -> torch.dtype:
         assert self.original.dtype is not None
