@@ -26,7 +26,7 @@ LAYERS = [
     ["_backends"],
     ["_cache"],
     ["_epilogue"],
-    ["_ir", "_problem", "_target", "_errors", "_torch"],
+    ["_ir", "_problem", "_target", "_errors", "_torch", "_bounded"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

@@ -176,3 +176,12 @@ def test_autocast_casts_the_operands(machine):
         y = machine.linear(x, w, swiglu)
     assert y.dtype == torch.bfloat16
     assert_close(y, swiglu(x.double() @ w.bfloat16().double().T))
+
+
+@pytest.mark.parametrize("second", ["alike", "transposed", "batched"])
+def test_two_products_in_one_accumulator(machine, second):
+    a, b = machine.randn(150, 72), machine.randn(72, 256)
+    c, d = machine.randn(*[3] * (second == "batched"), 150, 136), machine.randn(136, 256)
+    c, d = map(transposed, (c, d)) if second == "transposed" else (c, d)
+    y = gs.mm_plus_mm(a, b, c, d, swiglu, backend=machine.backend)
+    assert_close(y, swiglu(a.double() @ b.double() + c.double() @ d.double()))

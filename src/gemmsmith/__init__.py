@@ -2,7 +2,7 @@
 
 from gemmsmith._errors import EpilogueError, FusionWarning, RetraceWarning
 from gemmsmith._explain import explain
-from gemmsmith._products import linear, matmul
+from gemmsmith._products import linear, matmul, mm_plus_mm
 
 __version__ = "0.1.0"
-__all__ = ["EpilogueError", "FusionWarning", "RetraceWarning", "explain", "linear", "matmul"]
+__all__ = ["EpilogueError", "FusionWarning", "RetraceWarning", "explain", "linear", "matmul", "mm_plus_mm"]

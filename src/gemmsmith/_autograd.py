@@ -57,12 +57,12 @@ class _Substitute(torch.autograd.Function):
 
 
 def product(request: Request, dtype: torch.dtype, forward: Multiply, backward: Multiply) -> Tensor:
-    result: Tensor = _Product.apply(request.a, request.b, dtype, forward, backward)
+    result: Tensor = _Product.apply(*request.operands, dtype, forward, backward)
     return result.reshape(request.shape)
 
 
 def differentiable(request: Request, found: Trace, forward: Multiply, backward: Multiply) -> Sequence[Tensor]:
-    program, device = found.program, request.a.device
+    program, device = found.program, request.device
     acc = product(request, held(request.dtype) if len(program.nodes) > 1 else request.dtype, forward, backward)
     with torch.set_grad_enabled(not found.own_gradient):
         values = finish(program, range(1, len(program.nodes)), {0: acc}, found.inputs, found.numbers, device)

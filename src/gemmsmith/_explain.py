@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,15 +11,16 @@ import torch
 from gemmsmith import _outs, _target
 from gemmsmith._backends.hopper.choose import Candidate, Choice
 from gemmsmith._backends.hopper.task import Task
-from gemmsmith._call import autocast
+from gemmsmith._call import autocast, traced, work_of
 from gemmsmith._epilogue import captures
 from gemmsmith._epilogue.columns import ColumnMap
 from gemmsmith._epilogue.trace import NeedsValues
 from gemmsmith._ir import Node, Number, Ref, Trace, held
-from gemmsmith._prepare import Prepared, prepare, traced
-from gemmsmith._products import linear, matmul
-from gemmsmith._request import LINEAR, MATMUL, Request, request
+from gemmsmith._prepare import Prepared, prepare
+from gemmsmith._products import linear, matmul, mm_plus_mm
+from gemmsmith._request import LINEAR, MATMUL, MM_PLUS_MM, Request, Signature, request
 
+SIGNATURES: dict[Any, Signature] = {matmul: MATMUL, linear: LINEAR, mm_plus_mm: MM_PLUS_MM}
 SHOWN_CANDIDATES = 6
 PATHS = {
     "RowVector": "one value a row, staged in shared memory",
@@ -58,16 +59,16 @@ class Report:
 
 
 def explain(op: Callable[..., Any], *args: Any, target: str | None = None, **options: Any) -> Report:
-    """Says how `op(*args, **options)` would run, where `op` is `matmul` or `linear`. Meta tensors will do.
+    """Says how `op(*args, **options)` would run, where `op` is `matmul`, `linear` or `mm_plus_mm`. Meta tensors will do.
 
     `target` is one of h100, h200, a100, l4, b200, rtx5090 and mi300x. By default it is the operands' GPU, or else h100.
     """
-    if op is not matmul and op is not linear:
-        raise TypeError(f"op must be gemmsmith.matmul or gemmsmith.linear, not {op!r}.")
+    if not any(op is product for product in SIGNATURES):
+        raise TypeError(f"op must be gemmsmith's matmul, linear or mm_plus_mm, not {op!r}.")
     if target is not None and target not in list(_target.TARGETS):
         raise ValueError(f"target={target!r} is not known. The targets are {', '.join(_target.TARGETS)}.")
     checked = _bind(op, *args, **options)
-    device = checked.a.device
+    device = checked.device
     card = _target.of_device(device) if target is None and device.type == "cuda" else _target.TARGETS[target or "h100"]
 
     key, captured = captures.read(checked.epilogue, checked.args) if checked.epilogue else ((), ())
@@ -85,9 +86,9 @@ def explain(op: Callable[..., Any], *args: Any, target: str | None = None, **opt
         found = traced(checked, ())
     nodes = found.program.nodes
     _outs.check_fit(checked, [(nodes[i].shape, nodes[i].dtype) for i in found.program.outputs])
-    if torch.is_grad_enabled() and any(t.requires_grad for t in (checked.a, checked.b, *found.inputs)):
+    if torch.is_grad_enabled() and any(t.requires_grad for t in (*checked.operands, *found.inputs)):
         notes.append("This is the call under torch.no_grad(). With gradients, the epilogue runs in PyTorch.")
-    prepared = prepare(checked, found, card)
+    prepared = prepare(work_of(checked, found), card)
     unfused += [entry.name for entry in prepared.plan.unfused] if prepared.plan else []
 
     sections = {
@@ -97,10 +98,12 @@ def explain(op: Callable[..., Any], *args: Any, target: str | None = None, **opt
     }
     kernels, selection = [], [f"Back end: {prepared.backend}, because {prepared.why}."]
     if (choice := prepared.choice) is not None:
-        binary = choice.binary
-        counts = (binary.registers, binary.spill_bytes) if binary else (None, None)
-        kernels.append(Kernel(choice.source.name, choice.source.text, asdict(choice.chosen.config), *counts))
-        sections["Generated source (.kernels[0].source adds the headers)"] = choice.source.own_text.splitlines()
+        for kernel in choice.kernels:
+            source, binary = kernel.source, kernel.binary
+            counts = (binary.registers, binary.spill_bytes) if binary else (None, None)
+            title = f"Source of {source.name} (.kernels[{len(kernels)}].source adds the headers)"
+            sections[title] = source.own_text.splitlines()
+            kernels.append(Kernel(source.name, source.text, dict(source.config), *counts))
         sections["Candidates"] = _candidates(choice)
         selection += _selection(choice, checked)
     sections["Selection"] = selection
@@ -113,17 +116,16 @@ def explain(op: Callable[..., Any], *args: Any, target: str | None = None, **opt
 
 
 def _bind(op: Callable[..., Any], /, *args: Any, **options: Any) -> Request:
-    signature = LINEAR if op is linear else MATMUL
-    given = list(args)
-    for name in (signature.first, signature.second, "epilogue")[len(args) :]:
-        given.append(options.pop(name, None))
-    a, b, _ = autocast(*given[:2])
-    return request(signature, a, b, given[2], tuple(given[3:]), options.pop("bias", None), options)
+    signature = SIGNATURES[op]
+    count = len(signature.operands)
+    given = [*args, *(options.pop(name, None) for name in (*signature.operands, "epilogue")[len(args) :])]
+    operands, _ = autocast(given[:count])
+    return request(signature, operands, given[count], tuple(given[count + 1 :]), options.pop("bias", None), options)
 
 
 def _bare(checked: Request) -> Request:
-    options = {"out_dtype": held(checked.dtype), "backend": checked.options.backend, "config": checked.options.config}
-    return request(MATMUL, checked.a, checked.b, None, (), None, options)
+    options = replace(checked.options, out=None)
+    return replace(checked, dtype=held(checked.dtype), epilogue=None, args=(), bias=None, options=options)
 
 
 def _type(dtype: torch.dtype | None, shape: Any) -> str:
@@ -132,13 +134,13 @@ def _type(dtype: torch.dtype | None, shape: Any) -> str:
 
 def _problem(checked: Request, prepared: Prepared, card: _target.Target) -> list[str]:
     problem, signature = prepared.problem, checked.signature
-    b = checked.b.mT if signature.transposed else checked.b
     batch = f"a batch of {problem.batches}, each " if problem.batches > 1 else ""
-    return [
-        f"{signature.name} on {card.name}: {batch}M={problem.m}, N={problem.n}, K={problem.k}",
-        f"{signature.first}: {_type(checked.a.dtype, checked.a.shape)}, strides {list(checked.a.stride())}",
-        f"{signature.second}: {_type(b.dtype, b.shape)}, strides {list(b.stride())}",
-    ]
+    depth = " + ".join(str(pair.k) for pair in problem.pairs)
+    lines = [f"{signature.name} on {card.name}: {batch}M={problem.m}, N={problem.n}, K={depth}"]
+    for place, (name, x) in enumerate(zip(signature.operands, checked.operands, strict=True)):
+        x = x.mT if place and signature.transposed else x
+        lines.append(f"{name}: {_type(x.dtype, x.shape)}, strides {list(x.stride())}")
+    return lines
 
 
 def _analysis(found: Trace) -> Iterator[str]:
@@ -189,8 +191,8 @@ def _columns(columns: ColumnMap, count: int) -> str:
 
 
 def _traffic(task: Task) -> Iterator[str]:
-    for name, operand in (("A", task.operands.a), ("B", task.operands.b)):
-        major = "K" if operand.k_major else "M" if name == "A" else "N"
+    for name, operand in zip("ABCD", task.operands.sides, strict=False):
+        major = "K" if operand.k_major else "M" if name in "AC" else "N"
         copied = f", from a copy made at each call because {operand.copy.reason}" if operand.copy else ""
         yield f"Operand {name} is loaded {major}-major{copied}."
     yield from dict.fromkeys(f"%{access.node} is {PATHS[access.path]}." for access in task.reads + task.writes)
@@ -221,5 +223,6 @@ def _selection(choice: Choice, checked: Request) -> Iterator[str]:
     for candidate in choice.spilled:
         yield f"Passed over, as it ran out of registers: {_describe(candidate)}."
     yield f"config={asdict(choice.chosen.config)}"
-    usage = f"{choice.binary.spill_bytes} bytes spilled" if choice.binary else "not compiled, as NVRTC is not installed"
+    binary = choice.kernels[0].binary
+    usage = f"{binary.spill_bytes} bytes spilled" if binary else "not compiled, as NVRTC is not installed"
     yield f"{choice.chosen.staging.shared_bytes} bytes of shared memory; {usage}."

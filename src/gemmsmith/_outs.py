@@ -25,7 +25,7 @@ def check_fit(request: Request, results: Sequence[tuple[tuple[int, ...], Any]]) 
         name = _name(place, len(outs))
         if out is None:
             continue
-        check_tensor(name, out, request.a.device)
+        check_tensor(name, out, request.device)
         if out.shape != shape:
             raise ValueError(f"{name} is {list(out.shape)}, and its result is {list(shape)}.")
         if out.dtype != dtype:
@@ -36,9 +36,9 @@ def check_fit(request: Request, results: Sequence[tuple[tuple[int, ...], Any]]) 
             raise ValueError(f"{name} has elements that share memory, as an expanded tensor does.")
 
 
-def check_memory(signature: Signature, a: Tensor, b: Tensor, outs: Sequence[Tensor | None]) -> None:
+def check_memory(signature: Signature, operands: Sequence[Tensor], outs: Sequence[Tensor | None]) -> None:
     """What can differ between calls with equal shapes and strides."""
-    others = [(signature.first, a), (signature.second, b)]
+    others = list(zip(signature.operands, operands, strict=True))
     for place, out in enumerate(outs):
         if out is None:
             continue

@@ -25,53 +25,69 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Problem:
+class Pair:
     """`[*batch, m, k]` times `[*batch, n, k]`, transposed. A broadcast axis has a stride of zero."""
+
+    k: int
+    a: Layout
+    b: Layout
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The sum of the pairs' products."""
 
     batch: tuple[int, ...]
     m: int
     n: int
-    k: int
-    a: Layout
-    b: Layout
+    pairs: tuple[Pair, ...]
 
     @property
     def batches(self) -> int:
         return math.prod(self.batch)
 
+    @property
+    def rows(self) -> int:
+        return self.batches * self.m
+
     @staticmethod
-    def of(a: torch.Tensor, b: torch.Tensor) -> Problem:
-        """The problem `a @ b`, for operands of two axes or more that are known to fit."""
-        batch = broadcast(a.shape[:-2], b.shape[:-2])
+    def without_product(shape: Sequence[int]) -> Problem:
+        return Problem((), math.prod(shape[:-1]), math.prod(shape[-1:]), ())
+
+    @staticmethod
+    def of(operands: Sequence[torch.Tensor]) -> Problem:
+        """The problem `a @ b + c @ d`, for operands of two axes or more that are known to fit."""
+        batch = broadcast(*(operand.shape[:-2] for operand in operands))
         assert batch is not None
-        (m, k), n = a.shape[-2:], b.shape[-1]
-        a, b = a.expand(*batch, m, k), b.mT.expand(*batch, n, k)
+        m, n = operands[0].shape[-2], operands[1].shape[-1]
+        sides = [(x.mT if place % 2 else x).expand(*batch, -1, -1) for place, x in enumerate(operands)]
         # Rows are one more axis along which b is broadcast, so a batch with a shared b joins them.
-        axes: list[tuple[int, int, int]] = []
-        for size, along_a, along_b in zip((*batch, m), a.stride()[:-1], (*b.stride()[:-2], 0), strict=True):
+        strides = [(*x.stride()[:-2], 0 if place % 2 else x.stride(-2)) for place, x in enumerate(sides)]
+        axes: list[tuple[int, list[int]]] = []
+        for size, *along in zip((*batch, m), *strides, strict=True):
             if size == 1:
                 continue
-            if axes and axes[-1][1:] == (size * along_a, size * along_b):
+            if axes and axes[-1][1] == [size * stride for stride in along]:
                 size *= axes.pop()[0]
-            axes.append((size, along_a, along_b))
-        m, along_m, _ = axes.pop() if axes and axes[-1][2] == 0 else (1, 0, 0)
-        return Problem(
-            tuple(axis[0] for axis in axes),
-            m,
-            n,
-            k,
-            Layout(a.dtype, (*(axis[1] for axis in axes), along_m, a.stride(-1)), a.data_ptr() % ALIGNMENT),
-            Layout(b.dtype, (*(axis[2] for axis in axes), *b.stride()[-2:]), b.data_ptr() % ALIGNMENT),
-        )
+            axes.append((size, along))
+        m, along_m = axes.pop() if axes and not any(axes[-1][1][1::2]) else (1, [0] * len(sides))
+        layouts = [
+            Layout(
+                x.dtype,
+                (*(along[place] for _, along in axes), x.stride(-2) if place % 2 else along_m[place], x.stride(-1)),
+                x.data_ptr() % ALIGNMENT,
+            )
+            for place, x in enumerate(sides)
+        ]
+        pairs = map(Pair, (a.shape[-1] for a in operands[::2]), layouts[::2], layouts[1::2])
+        return Problem(tuple(size for size, _ in axes), m, n, tuple(pairs))
 
 
-def broadcast(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...] | None:
-    """The shape that both broadcast to, if any. `torch.broadcast_shapes` would import sympy, which takes 0.3 s."""
-    rank = max(len(first), len(second))
-    pairs = list(zip(*((1,) * (rank - len(shape)) + tuple(shape) for shape in (first, second)), strict=True))
-    if any(x != y and 1 not in (x, y) for x, y in pairs):
-        return None
-    return tuple(y if x == 1 else x for x, y in pairs)
+def broadcast(*shapes: Sequence[int]) -> tuple[int, ...] | None:
+    """The shape that all broadcast to, if any. `torch.broadcast_shapes` would import sympy, which takes 0.3 s."""
+    rank = max(map(len, shapes))
+    axes = [set(sizes) - {1} for sizes in zip(*((1,) * (rank - len(s)) + tuple(s) for s in shapes), strict=True)]
+    return None if any(len(sizes) > 1 for sizes in axes) else tuple(max(sizes, default=1) for sizes in axes)
 
 
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:

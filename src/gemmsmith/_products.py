@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from gemmsmith._call import call
-from gemmsmith._request import LINEAR, MATMUL
+from gemmsmith._request import LINEAR, MATMUL, MM_PLUS_MM
 
 
 def matmul(
@@ -35,7 +35,7 @@ def matmul(
         tuned: accepted, and without effect: the cost model chooses.
     """
     run = torch.compiler.disable(call) if is_compiling() else call
-    return run(MATMUL, a, b, epilogue, args, bias, options)
+    return run(MATMUL, (a, b), epilogue, args, bias, options)
 
 
 def linear(
@@ -51,4 +51,22 @@ def linear(
     See `matmul` for the epilogue and the options.
     """
     run = torch.compiler.disable(call) if is_compiling() else call
-    return run(LINEAR, x, weight, epilogue, args, bias, options)
+    return run(LINEAR, (x, weight), epilogue, args, bias, options)
+
+
+def mm_plus_mm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    d: Tensor,
+    epilogue: Callable[..., Any] | None = None,
+    *args: Any,
+    bias: Tensor | None = None,
+    **options: Any,
+) -> Any:
+    """Computes `epilogue(a @ b + c @ d + bias, *args)` in one kernel, with one accumulator.
+
+    The two products have the same rows and columns, and their batch axes broadcast. See `matmul` for the rest.
+    """
+    run = torch.compiler.disable(call) if is_compiling() else call
+    return run(MM_PLUS_MM, (a, b, c, d), epilogue, args, bias, options)

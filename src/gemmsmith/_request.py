@@ -21,13 +21,13 @@ class Signature(NamedTuple):
     """How one of the public products names and takes its operands."""
 
     name: str
-    first: str
-    second: str
+    operands: tuple[str, ...]
     transposed: bool
 
 
-MATMUL = Signature("matmul", "a", "b", False)
-LINEAR = Signature("linear", "x", "weight", True)
+MATMUL = Signature("matmul", ("a", "b"), False)
+MM_PLUS_MM = Signature("mm_plus_mm", ("a", "b", "c", "d"), False)
+LINEAR = Signature("linear", ("x", "weight"), True)
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,10 @@ class Options:
 
 @dataclass(frozen=True)
 class Request:
-    """A call whose arguments fit together. `a` and `b` have two axes or more, and the product is `a @ b`."""
+    """A call whose arguments fit together. The operands have two axes or more, and `acc` is `a @ b + c @ d`."""
 
     signature: Signature
-    a: Tensor
-    b: Tensor
+    operands: tuple[Tensor, ...]
     shape: tuple[int, ...]  # of acc
     dtype: torch.dtype
     epilogue: Callable[..., Any] | None
@@ -55,38 +54,66 @@ class Request:
     options: Options
 
     @property
+    def device(self) -> torch.device:
+        return self.operands[0].device
+
+    @property
     def outs(self) -> tuple[Tensor | None, ...]:
         out = self.options.out
         return () if out is None else (out,) if isinstance(out, Tensor) else tuple(out)
 
 
 def request(
-    signature: Signature, a: Any, b: Any, epilogue: Any, args: tuple[Any, ...], bias: Any, given: Mapping[str, Any]
+    signature: Signature,
+    operands: Sequence[Any],
+    epilogue: Any,
+    args: tuple[Any, ...],
+    bias: Any,
+    given: Mapping[str, Any],
 ) -> Request:
     options = _options(signature, given)
-    _check_operands(signature, a, b)
+    _check_operands(signature, operands)
     if epilogue is not None and not callable(epilogue):
         hint = " Pass a bias by name, as bias=." if isinstance(epilogue, Tensor) else ""
         raise TypeError(f"epilogue must be a function or None, not {_kind(epilogue)}.{hint}")
     if epilogue is None and args:
         raise TypeError(f"{len(args)} arguments were given for the epilogue, but epilogue is None.")
-    left, right = matrices(signature, a, b)
-    batch = broadcast(left.shape[:-2], right.shape[:-2])
-    shapes = f"{signature.first} is {list(a.shape)} and {signature.second} is {list(b.shape)}"
-    if left.shape[-1] != right.shape[-2]:
-        raise ValueError(f"{shapes}: their summed axes differ, {left.shape[-1]} against {right.shape[-2]}.")
-    if batch is None:
-        raise ValueError(f"{shapes}: their batch axes do not broadcast.")
-    shape = (*batch, *left.shape[-2:-1] * (a.ndim > 1), *right.shape[-1:] * (b.ndim > 1))
-    dtype = _acc_dtype(a.dtype, options.out_dtype)
+    shape = _shape(signature, operands)
+    dtype = _acc_dtype(operands[0].dtype, options.out_dtype)
     if bias is not None:
-        _check_bias(bias, a.device, shape, dtype)
-    return Request(signature, left, right, shape, dtype, epilogue, args, bias, options)
+        _check_bias(bias, operands[0].device, shape, dtype)
+    return Request(signature, matrices(signature, operands), shape, dtype, epilogue, args, bias, options)
 
 
-def matrices(signature: Signature, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def matrices(signature: Signature, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """The operands as `torch.matmul` sees them."""
-    return a[None] if a.ndim == 1 else a, b[:, None] if b.ndim == 1 else b.mT if signature.transposed else b
+    return tuple(
+        (x[:, None] if x.ndim == 1 else x.mT if signature.transposed else x)
+        if place % 2
+        else x[None]
+        if x.ndim == 1
+        else x
+        for place, x in enumerate(operands)
+    )
+
+
+def _shape(signature: Signature, operands: Sequence[Tensor]) -> tuple[int, ...]:
+    def fault(what: str) -> ValueError:
+        shapes = " and ".join(
+            f"{name} is {list(x.shape)}" for name, x in zip(signature.operands, operands, strict=True)
+        )
+        return ValueError(f"{shapes}: {what}.")
+
+    sides, results = matrices(signature, operands), []
+    for a, b, left, right in zip(operands[::2], operands[1::2], sides[::2], sides[1::2], strict=True):
+        if left.shape[-1] != right.shape[-2]:
+            raise fault(f"their summed axes differ, {left.shape[-1]} against {right.shape[-2]}")
+        results.append((left.shape[-2:-1] * (a.ndim > 1), right.shape[-1:] * (b.ndim > 1)))
+    if results[0] != results[-1]:
+        raise fault("the two products differ in their rows or columns")
+    if (batch := broadcast(*(side.shape[:-2] for side in sides))) is None:
+        raise fault("their batch axes do not broadcast")
+    return (*batch, *results[0][0], *results[0][1])
 
 
 def check_tensor(name: str, value: object, device: torch.device | None = None) -> None:
@@ -124,19 +151,18 @@ def _options(signature: Signature, given: Mapping[str, Any]) -> Options:
     return options
 
 
-def _check_operands(signature: Signature, a: Any, b: Any) -> None:
-    for name, operand in ((signature.first, a), (signature.second, b)):
+def _check_operands(signature: Signature, operands: Sequence[Any]) -> None:
+    first, a = signature.operands[0], operands[0]
+    for name, operand in zip(signature.operands, operands, strict=True):
         check_tensor(name, operand)
         if operand.ndim == 0:
             raise ValueError(f"{name} must have at least one axis.")
         if operand.dtype not in (*FLOATS, torch.int8):
             raise TypeError(f"{name} has dtype {operand.dtype}. Operands are bfloat16, float16, float32 or int8.")
-    if a.dtype != b.dtype:
-        raise TypeError(f"{signature.first} has dtype {a.dtype} and {signature.second} has {b.dtype}. They must agree.")
-    if a.device != b.device:
-        raise ValueError(
-            f"{signature.first} is on {a.device} and {signature.second} is on {b.device}. They must agree."
-        )
+        if operand.dtype != a.dtype:
+            raise TypeError(f"{first} has dtype {a.dtype} and {name} has {operand.dtype}. They must agree.")
+        if operand.device != a.device:
+            raise ValueError(f"{first} is on {a.device} and {name} is on {operand.device}. They must agree.")
 
 
 def _acc_dtype(operands: torch.dtype, wanted: torch.dtype | None) -> torch.dtype:

@@ -1,20 +1,55 @@
-"""Runs a prepared call: allocates, launches, and computes whatever is left to PyTorch."""
+"""Runs a program, with no regard to gradients: allocates, launches, and computes whatever is left to PyTorch."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
+from gemmsmith import _outs, _target
 from gemmsmith._backends import reference
 from gemmsmith._backends.hopper import nvrtc
+from gemmsmith._bounded import Bounded
+from gemmsmith._epilogue.plan import Unfused
 from gemmsmith._ir import Program, held
-from gemmsmith._prepare import Prepared
-from gemmsmith._request import Request, matrices
+from gemmsmith._overlap import overlaps
+from gemmsmith._prepare import Prepared, Work, prepare
+from gemmsmith._problem import ALIGNMENT
 
 Numbers = Sequence[bool | int | float]
+Outs = Sequence[Tensor | None]
+
+
+class Runner(Protocol):
+    """Runs one program on tensors laid out as those of its `Work` were, and keeps none of them alive.
+
+    It returns the outputs in their own dtypes. `outs` may overlap inputs, but neither operands nor one another.
+    """
+
+    unfused: tuple[Unfused, ...]
+
+    def __call__(
+        self, operands: Sequence[Tensor], inputs: Sequence[Tensor], numbers: Numbers, outs: Outs = ()
+    ) -> list[Tensor]: ...
+
+
+_runners: Bounded[Runner] = Bounded()
+
+
+def runner(work: Work) -> Runner:
+    """Hashing the program takes some microseconds a node, so a hot path keeps what this returns."""
+    layouts = (tuple(map(_layout_key, tensors)) for tensors in (work.operands, work.inputs, work.outs))
+    key = (work.program, work.device, work.settings, *layouts)
+    if (made := _runners.get(key)) is not None:
+        return made
+    prepared = prepare(work, _target.of_device(work.device))
+    return _runners.remember(key, (KernelRunner if prepared.backend == "hopper" else TorchRunner)(work, prepared))
+
+
+def _layout_key(t: Tensor | None) -> Hashable:
+    return None if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % ALIGNMENT)
 
 
 def finish(
@@ -32,46 +67,90 @@ def finish(
 
 
 class TorchRunner:
-    def __init__(self, request: Request, prepared: Prepared) -> None:
-        self.signature, self.program = request.signature, prepared.program
+    def __init__(self, work: Work, prepared: Prepared) -> None:
+        self.program, self.device = work.program, work.device
+        self.unfused = prepared.plan.unfused if prepared.plan else ()
 
-    def __call__(self, a: Tensor, b: Tensor, inputs: Sequence[Tensor], numbers: Numbers) -> list[Tensor]:
-        acc = self.program.nodes[0]
-        assert acc.dtype is not None
-        product = reference.product(*matrices(self.signature, a, b)).reshape(acc.shape).to(held(acc.dtype))
-        return finish(self.program, range(1, len(self.program.nodes)), {0: product}, inputs, numbers, a.device)
+    def __call__(
+        self, operands: Sequence[Tensor], inputs: Sequence[Tensor], numbers: Numbers, outs: Outs = ()
+    ) -> list[Tensor]:
+        values, acc = {}, self.program.nodes[0]
+        if operands:
+            assert acc.dtype is not None
+            first, *others = map(reference.product, operands[::2], operands[1::2])
+            values[0] = sum(others, first).reshape(acc.shape).to(held(acc.dtype))
+        results = finish(self.program, range(1, len(self.program.nodes)), values, inputs, numbers, self.device)
+        return _outs.deliver(results, outs) if outs else results
 
 
 class KernelRunner:
-    def __init__(self, request: Request, prepared: Prepared) -> None:
+    def __init__(self, work: Work, prepared: Prepared) -> None:
         assert prepared.task and prepared.choice and prepared.plan
-        if prepared.choice.binary is None:
-            raise RuntimeError(nvrtc.MISSING)
         from gemmsmith._backends.hopper.launch import Launch  # imports the CUDA driver's bindings
 
-        self.task, self.plan, self.device = prepared.task, prepared.plan, request.a.device
-        self.launch = Launch(prepared.task, prepared.choice, self.device.index)
-        self.copies = prepared.task.operands.a.copy, prepared.task.operands.b.copy
-        self.nodes = nodes = prepared.program.nodes
-        self.results = [(nodes[i].shape, dtype) for i, dtype in self.plan.stored.items()]
-        # Nothing runs before or after the kernel, whose results are the outputs in order.
-        self.is_bare = not (self.plan.head or any(self.copies)) and tuple(self.plan.stored) == prepared.program.outputs
+        if nvrtc.version() is None:
+            raise RuntimeError(nvrtc.MISSING)
+        self.task, self.plan, self.device = prepared.task, prepared.plan, work.device
+        self.unfused, self.writes_out, self.nodes = self.plan.unfused, prepared.writes_out, self.plan.program.nodes
+        self.launches = [Launch(kernel, work.device.index) for kernel in prepared.choice.kernels]
+        self.copies = [operand.copy for operand in self.task.operands.sides]
+        self.results = [(self.nodes[i].shape, dtype) for i, dtype in self.plan.stored.items()]
+        self.scratch = prepared.choice.scratch
 
     def __call__(
-        self, a: Tensor, b: Tensor, inputs: Sequence[Tensor], numbers: Numbers, outs: Sequence[Tensor | None] = ()
+        self, operands: Sequence[Tensor], inputs: Sequence[Tensor], numbers: Numbers, outs: Outs = ()
     ) -> list[Tensor]:
-        plan, program = self.plan, self.plan.program
+        if outs and not self.writes_out:
+            return _outs.deliver(self(operands, inputs, numbers), outs)
+        plan, program, numbers = self.plan, self.plan.program, (*numbers, *self.plan.numbers)
+        given = {i: out for i, out in zip(program.outputs, outs, strict=False) if out is not None}
+        if given:
+            inputs = [self.protected(slot, tensor, given) for slot, tensor in enumerate(inputs)]
+            torch.autograd.graph.increment_version(given.values())
         values: dict[int, Any] = {}
         if plan.head:
             reference.evaluate(program, plan.head, values, inputs, numbers, self.device, keep=plan.loaded)
-        tensors = [copy(operand) if copy else operand for copy, operand in zip(self.copies, (a, b), strict=True)]
+        tensors = [copy(operand) if copy else operand for copy, operand in zip(self.copies, operands, strict=True)]
         tensors += [self.load(i, values, inputs) for i in plan.loaded]
-        given = {i: out for i, out in zip(program.outputs, outs, strict=False) if out is not None}
         for i, (shape, dtype) in zip(plan.stored, self.results, strict=True):
-            values[i] = given[i] if i in given else a.new_empty(shape, dtype=dtype)
+            values[i] = given[i] if i in given else torch.empty(shape, dtype=dtype, device=self.device)
             tensors.append(values[i])
-        self.launch([tensor.data_ptr() for tensor in tensors], self.launch.pack_numbers(numbers))
+        tensors += [torch.empty(size, dtype=torch.uint8, device=self.device) for size in self.scratch]
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        for launch in self.launches:
+            launch(addresses, launch.pack_numbers(numbers))
         return finish(program, [i for i in plan.tail if i not in values], values, inputs, numbers, self.device)
+
+    def bare(self, inputs: Sequence[Tensor], numbers: Numbers) -> Callable[[Tensor, list[int]], list[Tensor]] | None:
+        """The same call with nothing in it but allocations and launches, where it needs no more.
+
+        That takes any tensor on the device, and the addresses of the operands and then of `inputs`.
+        """
+        plan, count = self.plan, len(self.copies)
+        if plan.head or plan.tail or any(self.copies) or sorted(plan.stored) != sorted(plan.program.outputs):
+            return None
+        slots = [self.nodes[i].args[0] for i in plan.loaded]
+        if any(slot >= len(inputs) or inputs[slot].device != self.device for slot in slots):
+            return None
+        places = [*range(count), *(count + slot for slot in slots)]
+        launches = [(launch, launch.pack_numbers((*numbers, *plan.numbers))) for launch in self.launches]
+        buffers = [*self.results, *(((size,), torch.uint8) for size in self.scratch)]
+        order = [list(plan.stored).index(i) for i in plan.program.outputs]
+
+        def run(like: Tensor, addresses: list[int]) -> list[Tensor]:
+            made = [like.new_empty(shape, dtype=dtype) for shape, dtype in buffers]
+            addresses = [*map(addresses.__getitem__, places), *map(Tensor.data_ptr, made)]
+            for launch, packed in launches:
+                launch(addresses, packed)
+            return [made[place] for place in order]
+
+        def run_one(like: Tensor, addresses: list[int]) -> list[Tensor]:
+            result = like.new_empty(shape, dtype=dtype)
+            launch([*map(addresses.__getitem__, places), result.data_ptr()], packed)
+            return [result]
+
+        (shape, dtype), (launch, packed) = buffers[0], launches[0]
+        return run if len(buffers) > 1 else run_one
 
     def load(self, index: int, values: dict[int, Any], inputs: Sequence[Tensor]) -> Tensor:
         """A tensor with the layout that the kernel was promised."""
@@ -83,22 +162,15 @@ class KernelRunner:
             return value
         return value.new_empty(node.shape, dtype=layout.dtype).copy_(value)
 
-    def updates_in_place(self, output: int, slot: int) -> bool:
-        """Whether the warp that reads each element of an input is the one that stores that element of an output."""
-        if self.plan.head:
-            return False
-        for traffic in self.task.traffic:
-            written = [
-                (w.address, w.dtype, len(w.members))
-                for w in traffic.writes
-                if w.node == self.plan.program.outputs[output]
-            ]
-            for read in traffic.reads:
-                if read.lookup and slot in (self.nodes[read.node].args[0], self.nodes[read.lookup.ids.node].args[0]):
-                    return False
-                if (
-                    self.nodes[read.node].args[0] == slot
-                    and (read.address, read.dtype, len(read.members)) not in written
-                ):
-                    return False
-        return True
+    def protected(self, slot: int, tensor: Tensor, outs: dict[int, Tensor]) -> Tensor:
+        """An input, or a copy of it with the same layout if a store could get there before a read."""
+        if all(
+            (out.data_ptr() == tensor.data_ptr() and (node, slot) in self.task.in_place) or not overlaps(out, tensor)
+            for node, out in outs.items()
+        ):
+            return tensor
+        skipped = tensor.data_ptr() % ALIGNMENT // tensor.itemsize
+        length = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+        copy = tensor.new_empty(skipped + length)
+        copy[skipped:] = tensor.detach().as_strided((length,), (1,))
+        return copy.as_strided(tensor.shape, tensor.stride(), skipped)

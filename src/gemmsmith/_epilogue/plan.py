@@ -12,7 +12,7 @@ from gemmsmith._epilogue.columns import NO_PATTERN, ColumnMap, Cutter, Piece
 from gemmsmith._epilogue.elements import Elements, Load, Unfusable, has_rule, value_operands
 from gemmsmith._epilogue.scalar import walk
 from gemmsmith._ir import VIEWS, Line, Program, held
-from gemmsmith._problem import Layout, contiguous_strides
+from gemmsmith._problem import Layout, Problem, contiguous_strides
 
 NO_RULE = "no kernel computes it"
 
@@ -50,11 +50,12 @@ class Plan:
     stored: Mapping[int, torch.dtype]
     tail: tuple[int, ...]
     unfused: tuple[Unfused, ...]
+    numbers: tuple[float, ...] = ()  # they follow the trace's
 
 
-def plan(program: Program, columns: int, inputs: Sequence[Layout]) -> Plan:
-    """Plans a program whose `acc` is not empty, and has `columns` columns."""
-    return _Planner(program, columns, inputs).plan()
+def plan(program: Program, problem: Problem, inputs: Sequence[Layout]) -> Plan:
+    """Plans a program whose `acc` is not empty."""
+    return _Planner(program, problem.n, inputs).plan()
 
 
 class _Planner:

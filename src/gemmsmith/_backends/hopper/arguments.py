@@ -32,9 +32,9 @@ class Arguments:
     call to call come straight after the maps.
     """
 
-    tensors: int  # a, b, then those that are loaded, then those that are stored
+    tensors: int  # the operands, then those that are loaded, then those that are stored
     shape: tuple[int, ...]  # the fields of `Shape`
-    maps: list[TensorMap]  # of a and b, then of outputs
+    maps: list[TensorMap]  # of the operands, then of outputs
     numbers: dict[Number, str] = field(default_factory=dict)
     distances: list[int] = field(default_factory=list)
     counts: list[int] = field(default_factory=list)
@@ -56,14 +56,14 @@ class Arguments:
     def declaration(self) -> list[str]:
         reals = sum(map(_is_real, self.numbers))
         arrays = [
-            ("TensorMap outputs", len(self.maps) - 2),
+            ("TensorMap maps", len(self.maps)),
             ("void* tensors", self.tensors),
             ("i64 integers", len(self.numbers) - reals),
             ("float reals", reals + reals % 2),
             ("i64 distances", len(self.distances)),
             ("u32 counts", len(self.counts)),
         ]
-        fields = ["HalfOperands::Maps operands", *(f"{name}[{size}]" for name, size in arrays if size), "Shape shape"]
+        fields = [*(f"{name}[{size}]" for name, size in arrays if size), "Shape shape"]
         return ["struct Params {", *(f"  {field};" for field in fields), "};"]
 
     @property

@@ -27,12 +27,18 @@ class Candidate:
 
 
 @dataclass(frozen=True)
+class Kernel:
+    source: Source
+    binary: nvrtc.Binary | None  # None where there is no compiler
+
+
+@dataclass(frozen=True)
 class Choice:
     candidates: tuple[Candidate, ...]  # fastest first
     chosen: Candidate
-    source: Source
-    binary: nvrtc.Binary | None  # None where there is no compiler
     spilled: tuple[Candidate, ...]  # tried first, and short of registers
+    kernels: tuple[Kernel, ...]
+    scratch: tuple[int, ...] = ()  # the bytes of each buffer that passes from one kernel to the next
 
 
 def check_fields(pinned: Mapping[str, Any]) -> None:
@@ -40,7 +46,11 @@ def check_fields(pinned: Mapping[str, Any]) -> None:
         if name not in CHOICES:
             raise ValueError(f"config has no field {name!r}. The fields are {', '.join(CHOICES)}.")
         allowed, why = CHOICES[name]
-        if not isinstance(value, int) or (isinstance(value, bool) and name not in ("pingpong", "upright")) or value not in allowed:
+        if (
+            not isinstance(value, int)
+            or (isinstance(value, bool) and name not in ("pingpong", "upright"))
+            or value not in allowed
+        ):
             raise ValueError(f"config: {name}={value!r} is not possible. It must be {why}.")
 
 
@@ -65,7 +75,6 @@ def rank(task: Task, pinned: Mapping[str, Any]) -> list[Candidate]:
 
 
 def _with_stages(config: Config, task: Task, pinned: bool) -> Iterator[tuple[Config, Staging]]:
-    depth = math.ceil(task.problem.k / config.block_k)
     most = min(USEFUL_STAGES, SHARED_BYTES // config.stage_bytes)
     for stages in [config.stages] if pinned else range(most, 1, -1):
         deep = replace(config, stages=stages)
@@ -76,17 +85,19 @@ def _with_stages(config: Config, task: Task, pinned: bool) -> Iterator[tuple[Con
 
 def choose(task: Task, pinned: Mapping[str, Any]) -> Choice:
     candidates = tuple(rank(task, pinned))
-    if nvrtc.version() is None:
-        best = candidates[0]
-        return Choice(candidates, best, emit(task, best.config, best.staging), None, ())
-    tried: list[Choice] = []
+    tried: list[tuple[int, Candidate, Kernel]] = []
     for candidate in itertools.islice(_ever_leaner(candidates, task), MAX_COMPILES):
-        source = emit(task, candidate.config, candidate.staging)
-        binary = nvrtc.build(source.text)
-        tried.append(Choice(candidates, candidate, source, binary, tuple(choice.chosen for choice in tried)))
-        if not binary.spill_bytes and not binary.notes:
-            return tried[-1]
-    return min(tried, key=lambda choice: choice.binary.spill_bytes if choice.binary else 0)
+        kernel = _compiled(emit(task, candidate.config, candidate.staging))
+        faults = kernel.binary.spill_bytes + len(kernel.binary.notes) if kernel.binary else 0
+        tried.append((faults, candidate, kernel))
+        if not faults:
+            break
+    _, chosen, kernel = min(tried, key=lambda attempt: attempt[0])
+    return Choice(candidates, chosen, tuple(other for _, other, _ in tried if other is not chosen), (kernel,))
+
+
+def _compiled(source: Source) -> Kernel:
+    return Kernel(source, nvrtc.build(source.text) if nvrtc.version() else None)
 
 
 def _ever_leaner(candidates: tuple[Candidate, ...], task: Task) -> Iterator[Candidate]:

@@ -24,7 +24,7 @@ def estimate(config: Config, staging: Staging, task: Task) -> Estimate:
     down, across = clusters(config, task)
     tiles = down * across * problem.batches * config.cluster
     waves = math.ceil(tiles / (task.target.multiprocessors // config.cluster * config.cluster))
-    depth = math.ceil(problem.k / config.block_k)
+    depth = task.depth
     loaded = (config.block_m / config.cluster_n + config.block_n / config.cluster_m) * 128
     stage = max(config.block_m * max(config.block_n, 64) / 32, loaded / 45) + loaded / 300 + 600 / config.stages**2
     stage += 10 * config.block_n / boxes(config, task)[1]

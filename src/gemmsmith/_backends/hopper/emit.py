@@ -6,8 +6,10 @@ import functools
 import math
 import os
 import re
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from importlib import resources
+from typing import Any
 
 import torch
 
@@ -27,13 +29,20 @@ class Source:
     text: str
     own_text: str  # without the headers, which are the same in every kernel
     arguments: Arguments
+    config: Mapping[str, Any]
+    blocks: int
+    threads: int
+    cluster: int
+    shared_bytes: int
 
 
 def emit(task: Task, config: Config, staging: Staging) -> Source:
-    dtype = "bf16" if task.problem.a.dtype == torch.bfloat16 else "f16"
+    dtype = "bf16" if task.problem.pairs[0].a.dtype == torch.bfloat16 else "f16"
     schedule = "pingpong" if config.pingpong else "cooperative"
     name = f"gemmsmith_{dtype}_{config.block_m}x{config.block_n}_{schedule}"
-    arguments = Arguments(2 + len(task.layouts), _shape(task, config), _operand_maps(task, config))
+    arguments = Arguments(
+        len(task.operands.sides) + len(task.layouts), _shape(task, config), _operand_maps(task, config)
+    )
     epilogue = EpilogueWriter(task, config, staging, arguments).write()
     cluster = f" __cluster_dims__({config.cluster}, 1, 1)" if config.cluster > 1 else ""
     constants = "\n".join(_constants(task, config, staging))
@@ -50,7 +59,11 @@ def emit(task: Task, config: Config, staging: Staging) -> Source:
         ]
     )
     text = "\n\n".join([constants, _wgmma(task, config, dtype), _headers(), body]) + "\n"
-    return Source(name, text, f"{constants}\n\n{body}\n", arguments)
+    resident = min(
+        math.prod(clusters(config, task)) * task.problem.batches, task.target.multiprocessors // config.cluster
+    )
+    launch = resident * config.cluster, THREADS, config.cluster, staging.shared_bytes
+    return Source(name, text, f"{constants}\n\n{body}\n", arguments, asdict(config), *launch)
 
 
 @functools.cache
@@ -66,7 +79,12 @@ def _constants(task: Task, config: Config, staging: Staging) -> list[str]:
     # 168 registers a thread at launch, moved from the producer to the two consumers.
     producer, consumer = (24, 240) if config.accumulators > 128 else (40, 232)
     rows: list[dict[str, int]] = [
-        {"BLOCK_M": config.block_m, "BLOCK_N": config.block_n, "BLOCK_K": config.block_k},
+        {
+            "BLOCK_M": config.block_m,
+            "BLOCK_N": config.block_n,
+            "BLOCK_K": config.block_k,
+            "PAIRS": len(task.problem.pairs),
+        },
         {"CLUSTER_M": config.cluster_m, "CLUSTER_N": config.cluster_n},
         {"PINGPONG": bool(config.pingpong), "A_K_MAJOR": operands.a.k_major, "B_K_MAJOR": operands.b.k_major},
         {"A_BOX": a_box, "B_BOX": b_box, "STAGES": config.stages, "STAGE_BYTES": config.stage_bytes},
@@ -108,23 +126,24 @@ __device__ __forceinline__ void wgmma(float (&d)[{count}], unsigned long long a,
 def _shape(task: Task, config: Config) -> tuple[int, ...]:
     problem, operands = task.problem, task.operands
     down, across = clusters(config, task)
-    masks = [0xFFFFFFFF if stride else 0 for side in (operands.a, operands.b) for stride in side.batch_strides[::-1]]
-    depth = math.ceil(problem.k / config.block_k)
+    strides = [stride for side in operands.sides for stride in side.batch_strides[::-1]]
+    batched = sum(bool(stride) << bit for bit, stride in enumerate(strides))
+    depths = task.depth, math.ceil(problem.pairs[0].k / config.block_k)
     stacked, along = (across, down) if config.upright else (down, across)
     order = (stacked, along, min(config.band, stacked), config.upright, down * across * problem.batches)
-    return problem.m, depth, operands.columns.run, *order, operands.batch[1], *masks
+    return problem.m, *depths, operands.columns.run, *order, operands.batch[1], batched
 
 
 def _operand_maps(task: Task, config: Config) -> list[TensorMap]:
-    operands, k = task.operands, task.problem.k
+    operands = task.operands
     maps = []
-    sides = zip((operands.a, operands.b), boxes(config, task), (config.cluster_n, config.cluster_m), strict=True)
-    for tensor, (operand, box, sharing) in enumerate(sides):
+    for tensor, operand in enumerate(operands.sides):
+        box, sharing = boxes(config, task)[tensor % 2], (config.cluster_n, config.cluster_m)[tensor % 2]
         batch = [
             (size, 2 * stride) if stride else (1, ALIGNMENT)
             for size, stride in zip(operands.batch[::-1], operand.batch_strides[::-1], strict=True)
         ]
-        sizes = (k, operand.size) if operand.k_major else (operand.size, k)
+        sizes = (operand.k, operand.size) if operand.k_major else (operand.size, operand.k)
         sides_of_box = (config.block_k, box) if operand.k_major else (box, config.block_k // sharing)
         strides = (2 * operand.pitch, *(stride for _, stride in batch))
         maps.append(TensorMap(tensor, 0, 2, (*sizes, *(size for size, _ in batch)), strides, (*sides_of_box, 1, 1)))

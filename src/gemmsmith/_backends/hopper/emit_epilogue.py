@@ -24,7 +24,7 @@ def _indent(lines: Iterable[str]) -> list[str]:
 class EpilogueWriter:
     def __init__(self, task: Task, config: Config, staging: Staging, arguments: Arguments) -> None:
         self.task, self.config, self.staging, self.arguments = task, config, staging, arguments
-        self.tensors = {node: 2 + place for place, node in enumerate(task.layouts)}
+        self.tensors = {node: len(task.operands.sides) + place for place, node in enumerate(task.layouts)}
         self.places: list[str] = []
         self.captures: dict[str, str] = {}  # each member's type
         self.outputs = 0
@@ -118,7 +118,7 @@ class EpilogueWriter:
                 (self.staging.step_groups * ways, 16, 1),
             )
         )
-        return name, f"{access.path}<{place}, {len(self.arguments.maps) - 3}>"
+        return name, f"{access.path}<{place}, {len(self.arguments.maps) - 1}>"
 
     def place(self, member: str, access: Access, span: tuple[str, str]) -> str:
         name = member.capitalize()

@@ -13,10 +13,7 @@ from typing import Any
 from cuda.bindings import driver
 
 from gemmsmith._backends.hopper.arguments import MAP_BYTES, TensorMap
-from gemmsmith._backends.hopper.choose import Choice
-from gemmsmith._backends.hopper.config import clusters
-from gemmsmith._backends.hopper.emit import THREADS
-from gemmsmith._backends.hopper.task import Task
+from gemmsmith._backends.hopper.choose import Kernel
 from gemmsmith._torch import current_stream
 
 
@@ -78,12 +75,11 @@ def _encode(described: TensorMap) -> bytes:
 class Launch:
     """A kernel with its argument laid out. A call fills in the addresses and numbers."""
 
-    def __init__(self, task: Task, choice: Choice, device: int) -> None:
-        assert choice.binary is not None
-        config, arguments = choice.chosen.config, choice.source.arguments
-        shared_bytes = choice.chosen.staging.shared_bytes
+    def __init__(self, kernel: Kernel, device: int) -> None:
+        assert kernel.binary is not None
+        source, arguments = kernel.source, kernel.source.arguments
         with _on(device):
-            self._function = _load(device, choice.binary.cubin, choice.source.name, shared_bytes)
+            self._function = _load(device, kernel.binary.cubin, source.name, source.shared_bytes)
             maps = b"".join(map(_encode, arguments.maps))
         self._device, self._context = device, int(_context(device))
         self.pack_numbers = arguments.pack_numbers
@@ -105,15 +101,13 @@ class Launch:
         self._parameters = ctypes.addressof(self._parameter)
         self._lock = threading.Lock()  # the driver has copied the argument by the time a launch returns
 
-        down, across = clusters(config, task)
-        resident = min(down * across * task.problem.batches, task.target.multiprocessors // config.cluster)
         early = driver.CUlaunchAttribute()
         early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = 1
         launch = self._launch = driver.CUlaunchConfig()
-        launch.gridDimX, launch.gridDimY, launch.gridDimZ = resident * config.cluster, 1, 1
-        launch.blockDimX, launch.blockDimY, launch.blockDimZ = THREADS, 1, 1
-        launch.sharedMemBytes, launch.attrs, launch.numAttrs = shared_bytes, [early], 1
+        launch.gridDimX, launch.gridDimY, launch.gridDimZ = source.blocks, 1, 1
+        launch.blockDimX, launch.blockDimY, launch.blockDimZ = source.threads, 1, 1
+        launch.sharedMemBytes, launch.attrs, launch.numAttrs = source.shared_bytes, [early], 1
         self._stream = 0
 
     def __call__(self, addresses: Sequence[int], numbers: bytes) -> None:

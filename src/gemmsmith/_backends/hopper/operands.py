@@ -34,6 +34,7 @@ class Operand:
     """`size` rows of A, or columns of B, each K deep."""
 
     size: int
+    k: int
     k_major: bool
     pitch: int
     batch_strides: tuple[int, ...]  # outer, inner; zero where it is broadcast
@@ -42,18 +43,22 @@ class Operand:
 
 @dataclass(frozen=True)
 class Operands:
-    a: Operand
-    b: Operand
+    sides: tuple[Operand, ...]  # a, b, and then c and d, which are major as they are
     batch: tuple[int, ...]  # outer, inner
     columns: ColumnMap  # of b, after any copy
+    groups: int
 
     @property
     def interleaved(self) -> bool:
         return self.columns == ColumnMap(1, 2)
 
     @property
-    def groups(self) -> int:
-        return self.b.size // self.columns.parts
+    def a(self) -> Operand:
+        return self.sides[0]
+
+    @property
+    def b(self) -> Operand:
+        return self.sides[1]
 
     @property
     def repeating_run(self) -> int:
@@ -62,42 +67,54 @@ class Operands:
 
 
 def arrange(problem: Problem, columns: ColumnMap) -> Operands:
-    a, b = (_as_it_is(problem, *side) for side in ((problem.a, problem.m), (problem.b, problem.n)))
     groups = problem.n // columns.parts
+    lefts = _alike(problem, [(pair.a, problem.m, pair.k) for pair in problem.pairs])
+    rights = _alike(problem, [(pair.b, problem.n, pair.k) for pair in problem.pairs])
     # A box holds one part only, and starts on a 16-byte boundary.
     if columns.parts == 1 or columns == ColumnMap(1, 2):
         loadable = True
     elif columns.run == groups:
-        loadable = groups % VECTOR == 0 or (b is not None and b.k_major)
+        loadable = groups % VECTOR == 0 or rights[0].k_major
     else:
         loadable = columns.run % 16 == 0
     if not loadable:
-        b, columns = _copied(problem, problem.b, problem.n, columns), ColumnMap(groups, columns.parts)
+        rights = [_copied(problem, pair.b, problem.n, pair.k, True, columns) for pair in problem.pairs]
+        columns = ColumnMap(groups, columns.parts)
     batch = problem.batch if len(problem.batch) <= BATCH_AXES else (problem.batches,)
-    return Operands(
-        a or _copied(problem, problem.a, problem.m),
-        b or _copied(problem, problem.b, problem.n),
-        _padded(batch, 1),
-        columns,
-    )
+    sides = tuple(side for pair in zip(lefts, rights, strict=True) for side in pair)
+    return Operands(sides, _padded(batch, 1), columns, groups)
+
+
+def _alike(problem: Problem, matrices: list[tuple[Layout, int, int]]) -> list[Operand]:
+    """One wgmma serves all pairs, so they take the order of the deepest. A copy that transposes is the slower kind."""
+    seen = [
+        _as_it_is(problem, layout, size, k)
+        or _copied(problem, layout, size, k, size == 1 or layout.strides[-1] <= layout.strides[-2])
+        for layout, size, k in matrices
+    ]
+    k_major = bool(seen) and max(seen, key=lambda operand: operand.k).k_major
+    return [
+        x if x.k_major == k_major else _copied(problem, *matrix, k_major)
+        for x, matrix in zip(seen, matrices, strict=True)
+    ]
 
 
 def _padded(batch: tuple[int, ...], filler: int) -> tuple[int, ...]:
     return (filler,) * (BATCH_AXES - len(batch)) + batch
 
 
-def _as_it_is(problem: Problem, layout: Layout, size: int) -> Operand | None:
+def _as_it_is(problem: Problem, layout: Layout, size: int, k: int) -> Operand | None:
     *batch, across, along_k = layout.strides
     if layout.misalignment or len(batch) > BATCH_AXES or any(stride % VECTOR for stride in batch):
         return None
     for k_major, (length, step), (lines, pitch) in (
-        (True, (problem.k, along_k), (size, across)),
-        (False, (size, across), (problem.k, along_k)),
+        (True, (k, along_k), (size, across)),
+        (False, (size, across), (k, along_k)),
     ):
         if lines == 1:
             pitch = _pitch(length)  # never used, but it must be a legal one
         if (step == 1 or length == 1) and pitch > 0 and pitch % VECTOR == 0:
-            return Operand(size, k_major, pitch, _padded(tuple(batch), 0))
+            return Operand(size, k, k_major, pitch, _padded(tuple(batch), 0))
     return None
 
 
@@ -107,13 +124,14 @@ def _pitch(length: int) -> int:
     return math.ceil(length / multiple) * multiple
 
 
-def _copied(problem: Problem, layout: Layout, size: int, regroup: ColumnMap | None = None) -> Operand:
+def _copied(
+    problem: Problem, layout: Layout, size: int, k: int, k_major: bool, regroup: ColumnMap | None = None
+) -> Operand:
     *batch_strides, across, along_k = layout.strides
     joined = len(problem.batch) > BATCH_AXES
     batch = tuple(n if stride or joined else 1 for n, stride in zip(problem.batch, batch_strides, strict=True))
-    k_major = regroup is not None or size == 1 or along_k <= across  # a transposing copy is slower
-    pitch = _pitch(problem.k if k_major else size)
-    matrix = pitch * (size if k_major else problem.k)
+    pitch = _pitch(k if k_major else size)
+    matrix = pitch * (size if k_major else k)
     strides = tuple(matrix * stride if n > 1 else 0 for n, stride in zip(batch, contiguous_strides(batch), strict=True))
 
     # Each axis of the copy: its size, and its strides before and after.
@@ -127,10 +145,12 @@ def _copied(problem: Problem, layout: Layout, size: int, regroup: ColumnMap | No
         ]
     else:
         reason = (
-            f"it has more than {BATCH_AXES} batch strides" if joined else "its lines are not dense and 16-byte aligned"
+            f"it has more than {BATCH_AXES} batch strides"
+            if joined
+            else "its lines are not dense, 16-byte aligned and in the kernel's order"
         )
         axes = [(size, across, pitch if k_major else 1)]
-    axes = [*zip(batch, batch_strides, strides, strict=True), *axes, (problem.k, along_k, 1 if k_major else pitch)]
+    axes = [*zip(batch, batch_strides, strides, strict=True), *axes, (k, along_k, 1 if k_major else pitch)]
     shape, before, after = zip(*axes, strict=True)
     copy = Copy(reason, shape, before, after, matrix * math.prod(batch))
-    return Operand(size, k_major, pitch, _padded((matrix,) if joined else strides, 0), copy)
+    return Operand(size, k, k_major, pitch, _padded((matrix,) if joined else strides, 0), copy)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -40,6 +41,27 @@ class Task:
 
     def by_path(self, *paths: Path) -> list[Access]:
         return [access for access in self.reads + self.writes if access.path in paths]
+
+    @property
+    def depth(self) -> int:
+        """In stages."""
+        return sum(math.ceil(pair.k / 64) for pair in self.problem.pairs)
+
+    @cached_property
+    def in_place(self) -> set[tuple[int, int]]:
+        """The stored nodes and input slots that may be one tensor: each element is read by the warp that stores it."""
+        plan, nodes = self.plan, self.plan.program.nodes
+        if plan.head:
+            return set()
+        pairs = {(node, nodes[i].args[0]) for node in plan.stored for i in plan.loaded}
+        for traffic in self.traffic:
+            for read in traffic.reads:
+                same = {
+                    w.node for w in traffic.writes if (w.address, w.group_bytes) == (read.address, read.group_bytes)
+                }
+                for source in (read.node, read.lookup.ids.node) if read.lookup else (read.node,):
+                    pairs -= {(node, nodes[source].args[0]) for node in plan.stored if read.lookup or node not in same}
+        return pairs
 
     @cached_property
     def arithmetic(self) -> list[tuple[float, float]]:

@@ -15,13 +15,13 @@ constexpr int ELEMENTS = STEP_GROUPS / 2;
 
 struct Shape {
   int rows;  // of one product of the batch
-  int depth;  // in stages
+  int depth, first_depth;  // in stages: of all pairs of operands, and of the first
   int run;  // how many neighbouring columns belong to one part
   u32 stacked, along;  // clusters of tiles in one product: across the bands, and along them
   u32 band, upright;  // a band is `band` clusters thick, and runs down the rows if `upright`
   u32 clusters;  // of tiles, in the whole batch
   u32 inner_batch;
-  u32 a_batch_masks[2], b_batch_masks[2];  // zero where the operand is broadcast
+  u32 batched;  // two bits for each operand, set unless it is broadcast along the inner, or the outer, batch
 };
 
 struct Tile {

@@ -16,7 +16,7 @@ struct DenseSchedule {
 };
 
 template <class Operands, class Schedule>
-DEVICE void produce(const typename Operands::Maps& maps, Schedule schedule) {
+DEVICE void produce(const TensorMap* maps, Schedule schedule) {
   Ring ring;
   for (; !schedule.done(); schedule.advance()) {
     const Tile tile = schedule.tile();
@@ -82,14 +82,15 @@ template <class Operands, class Schedule, class Epilogue, class Params>
 DEVICE void run_product(const Params& params) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // tells ptxas that all lanes agree
   if (threadIdx.x < STAGES) Ring::init(threadIdx.x);
-  if (threadIdx.x == 32) Operands::prefetch(params.operands);
+  if (warp == 1 && elected())
+    for (const TensorMap& map : params.maps) prefetch_map(map);
   __syncthreads();
   if (CLUSTER > 1) sync_cluster();
   await_previous_kernel();
 
   if (warp < 4) {
     shrink_registers<PRODUCER_REGISTERS>();
-    if (warp == 0 && elected()) produce<Operands>(params.operands, Schedule{params.shape});
+    if (warp == 0 && elected()) produce<Operands>(params.maps, Schedule{params.shape});
   } else {
     grow_registers<CONSUMER_REGISTERS>();
     consume<Operands, Epilogue>(params, Schedule{params.shape}, Thread{warp - 4, int(threadIdx.x % 32)});

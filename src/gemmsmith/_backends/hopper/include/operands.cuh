@@ -43,24 +43,16 @@ struct HalfOperands {
   using Accumulator = float[SLABS][BLOCK_N / 2];
   static constexpr int BYTES = A::BYTES + B::BYTES;
 
-  struct Maps {
-    TensorMap a, b;
-  };
-
-  DEVICE static void prefetch(const Maps& maps) {
-    prefetch_map(maps.a);
-    prefetch_map(maps.b);
-  }
-
-  DEVICE static void load(const Maps& maps, const Shape& shape, Tile tile, int stage_k, u32 buffer, u32 barrier, u32 rank) {
-    const u32 inner = tile.batch % shape.inner_batch, outer = tile.batch / shape.inner_batch;
+  // `maps` are those of A and B, for each pair in turn. The second pair's stages follow the first's.
+  DEVICE static void load(const TensorMap* maps, const Shape& shape, Tile tile, int stage_k, u32 buffer, u32 barrier, u32 rank) {
+    const int pair = PAIRS > 1 && stage_k >= shape.first_depth, k = (stage_k - pair * shape.first_depth) * BLOCK_K;
+    const u32 inner = tile.batch % shape.inner_batch, outer = tile.batch / shape.inner_batch, batched = shape.batched >> 4 * pair;
+    const u32 down = rank % CLUSTER_M, across = rank / CLUSTER_M;
     const auto row = [&](int at) { return tile.row + at; };
     const auto column = [&](int at) { return b_column(shape, tile.group, at); };
-    const int k = stage_k * BLOCK_K;
-    const u32 down = rank % CLUSTER_M, across = rank / CLUSTER_M;
-    A::load(buffer, maps.a, barrier, row, k, inner & shape.a_batch_masks[0], outer & shape.a_batch_masks[1], across,
+    A::load(buffer, maps[2 * pair], barrier, row, k, batched & 1 ? inner : 0, batched & 2 ? outer : 0, across,
             (1 | 1 << CLUSTER_M) << down);
-    B::load(buffer + A::BYTES, maps.b, barrier, column, k, inner & shape.b_batch_masks[0], outer & shape.b_batch_masks[1], down,
+    B::load(buffer + A::BYTES, maps[2 * pair + 1], barrier, column, k, batched & 4 ? inner : 0, batched & 8 ? outer : 0, down,
             3 << 2 * across);
   }
 

@@ -20,7 +20,7 @@ struct BulkOutput : Window<Place> {
     __syncwarp();
     if (elected()) {
       const int x = step.group - Place::first(p);
-      if (x < Place::count(p)) store_box(p.outputs[Map], buffer, Place::column(p, x), step.row, step.batch);
+      if (x < Place::count(p)) store_box(p.maps[Map], buffer, Place::column(p, x), step.row, step.batch);
       commit_stores();
     }
   }
