@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from gemmsmith._epilogue.builder import Shape, mapped
-from gemmsmith._epilogue.composites import picks, reductions  # noqa: F401 (they fill COMPOSITES)
-from gemmsmith._epilogue.composites.graph import COMPOSITES, Array, Graph, Rule
+from gemmsmith._epilogue.composites import moves, picks, reductions  # noqa: F401 (they fill COMPOSITES)
+from gemmsmith._epilogue.composites.graph import COMPOSITES, Array, Graph, Rule, apply, aten
 from gemmsmith._epilogue.scalar import CARRIER
-from gemmsmith._ir import Node, Program, Ref
+from gemmsmith._ir import VIEWS, Node, Program, Ref
 from gemmsmith._torch import Op, schema
 
 _MERGEABLE = ("sum", "prod", "amax", "amin", "logsumexp")
@@ -36,15 +36,16 @@ def decompose(program: Program, keep: Collection[int] = ()) -> Decomposed:
     graph = Graph(program.nodes[0])
     moved = {0: 0}
     results: dict[int, Any] = {}
+    returned = {_viewed(program.nodes, output) for output in program.outputs}
     for position, node in enumerate(program.nodes[1:] if rules else (), 1):
         graph.position, graph.original = position, node
         if position in rules and (result := _rewrite(graph, rules[position], moved)) is not None:
             results[position] = result
             if isinstance(result, Array):
-                moved[position] = result.to(node.dtype).reshape(node.shape).index
+                moved[position] = _conformed(result, node, position in returned)
         elif node.kind == "item" and node.args[0].node in results:
             graph.position = node.args[0].node
-            moved[position] = results[graph.position][node.args[1]].to(node.dtype).reshape(node.shape).index
+            moved[position] = _conformed(results[graph.position][node.args[1]], node, position in returned)
         elif node.kind == "reshape" and position not in keep:
             moved[position] = graph.reshape(moved[node.args[0].node], node.shape)
         else:
@@ -95,6 +96,21 @@ def _rewrite(graph: Graph, rule: Rule, moved: dict[int, int]) -> Any:
     node = graph.original
     bound = {name: mapped(operand, value) for name, value in schema(node.op).bind(node.args, dict(node.kwargs)).items()}
     return rule(graph, bound.pop(next(iter(bound))), **bound)
+
+
+def _viewed(nodes: Sequence[Node], position: int, views: Collection[str] = VIEWS) -> int:
+    while nodes[position].kind in views:
+        position = nodes[position].args[0].node
+    return position
+
+
+def _conformed(result: Array, node: Node, is_returned: bool) -> int:
+    """A rule's result as `node`. If the user gets it, it has memory of its own, even where the op did nothing."""
+    graph, result = result.graph, result.to(node.dtype).reshape(node.shape)
+    source = _viewed(graph.nodes, result.index, ("reshape",))
+    if is_returned and (graph.nodes[source].kind in VIEWS or graph.origins[source] != graph.position):
+        result = apply(aten.clone.default, result)
+    return result.index
 
 
 def _renumbered(arguments: Any, positions: dict[int, int]) -> Any:

@@ -22,6 +22,8 @@ Function = TypeVar("Function", bound=Rule)
 
 COMPOSITES: dict[str, Rule] = {}
 
+MEAN = 1  # as the `reduction` of a loss, where 0 is none and 2 is the sum
+
 
 def rewrites(*names: str) -> Callable[[Function], Function]:
     """Registers a rule for all overloads of an op ("sum"), or for one ("max.dim").
@@ -37,6 +39,16 @@ def rewrites(*names: str) -> Callable[[Function], Function]:
     return register
 
 
+@dataclass(frozen=True)
+class Box:
+    """A strided view of a flat tensor, as a slice of each dimension once that tensor is seen as `grid`."""
+
+    grid: Shape
+    starts: Shape
+    sizes: Shape
+    order: Shape  # the view's dimensions, outermost in memory first
+
+
 class Graph(Builder):
     """A builder that knows which node of the original program it is working on."""
 
@@ -46,6 +58,9 @@ class Graph(Builder):
         self.position, self.original = 0, acc
         self.fed_back: set[int] = set()  # the nodes that depend on a reduction
         self.log_softmaxes: dict[int, tuple[Array, int]] = {}  # for the result of each, its logits and dimension
+        self.known_sums: dict[tuple[int, Shape], Array] = {}  # of rows with one element that is not zero
+        self.ranges: dict[int, range] = {}  # the values of each `arange`
+        self.boxes: dict[int, Box] = {}  # the positions that each strided view of an `arange` holds
 
     def add(
         self,
@@ -119,6 +134,9 @@ class Array:
     def expand(self, shape: Shape) -> Array:
         return Array(self.graph, self.graph.expand(self.index, shape))
 
+    def permute(self, dims: Shape) -> Array:
+        return Array(self.graph, self.graph.permute(self.index, dims))
+
     def slice(self, dim: int, start: int, size: int, step: int = 1) -> Array:
         return Array(self.graph, self.graph.slice(self.index, dim, start, size, step))
 
@@ -134,7 +152,7 @@ class Array:
         return math.prod(self.shape[dim] for dim in dims)
 
     def reduce(self, reducer: Reducer, dims: Shape, *ids: Array) -> Array:
-        """Keeps `dims`, with size 1. Only 32-bit and 64-bit integers and the usual floats are reduced as they are."""
+        """Keeps `dims`, with size 1. Bools, narrow integers and 8-bit floats are widened meanwhile."""
         dims = tuple(dim for dim in dims if self.shape[dim] > 1)
         is_position = reducer in ("argmax", "argmin")
         if not dims:
@@ -149,7 +167,7 @@ class Array:
         return result if is_position else result.to(self.dtype)
 
     def sum(self, dims: Shape) -> Array:
-        return self.reduce("sum", dims)
+        return self.graph.known_sums.get((self.index, dims)) or self.reduce("sum", dims)
 
     def mean(self, dims: Shape) -> Array:
         return self.sum(dims) / self.graph.number(float(self.count(dims)))

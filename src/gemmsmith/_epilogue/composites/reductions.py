@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import torch
 
 from gemmsmith._epilogue.builder import Shape
-from gemmsmith._epilogue.composites.graph import Array, Graph, Scalar, apply, aten, compare, rewrites, where
+from gemmsmith._epilogue.composites.graph import MEAN, Array, Graph, Scalar, apply, aten, compare, rewrites, where
 from gemmsmith._ir import Reducer
 
 Dims: TypeAlias = int | Shape | None
@@ -184,3 +184,62 @@ def layer_norm(
     centred = x - centre
     scale = _inverse_rms(centred, dims, eps)
     return _affine(centred * scale, weight, bias), centre, scale
+
+
+def _normalised_backward(grad: Array, normalised: Array, scale: Array, dims: Shape) -> Array:
+    return (grad - grad.mean(dims) - normalised * (grad * normalised).mean(dims)) * scale
+
+
+@rewrites("native_layer_norm_backward")
+def layer_norm_backward(
+    graph: Graph,
+    grad: Array,
+    input: Array,
+    normalized_shape: Shape,
+    mean: Array,
+    rstd: Array,
+    weight: Array | None,
+    **_: Any,
+) -> tuple[Array, Array, Array]:
+    dims, others = _last(input, normalized_shape), tuple(range(input.ndim - len(normalized_shape)))
+    normalised = (input - mean) * rstd
+    for_input = _normalised_backward(_affine(grad, weight), normalised, rstd, dims)
+    return for_input, (grad * normalised).sum(others), grad.sum(others)
+
+
+def _grouped(x: Array, groups: int) -> Array:
+    """As [batch, group, channel in the group, the rest]."""
+    return x.reshape((x.shape[0], groups, x.shape[1] // groups, math.prod(x.shape[2:])))
+
+
+def _by_channel(x: Array | None, groups: int) -> Array | None:
+    return None if x is None else x.reshape((groups, x.shape[0] // groups, 1))
+
+
+@rewrites("native_group_norm")
+def group_norm(
+    graph: Graph, x: Array, weight: Array | None, bias: Array | None, group: int, eps: Scalar, **_: Any
+) -> tuple[Array, Array, Array]:
+    x = _grouped(x, group)
+    return layer_norm(graph, x, x.shape[2:], _by_channel(weight, group), _by_channel(bias, group), eps)
+
+
+@rewrites("native_group_norm_backward")
+def group_norm_backward(
+    graph: Graph, grad: Array, input: Array, mean: Array, rstd: Array, weight: Array | None, group: int, **_: Any
+) -> tuple[Array, Array, Array]:
+    grad, mean, rstd = _grouped(grad, group), mean.reshape((*mean.shape, 1, 1)), rstd.reshape((*rstd.shape, 1, 1))
+    normalised = (_grouped(input, group) - mean) * rstd
+    for_input = _normalised_backward(_affine(grad, _by_channel(weight, group)), normalised, rstd, (2, 3))
+    return for_input, (grad * normalised).sum((0, 3)), grad.sum((0, 3))
+
+
+@rewrites("mse_loss")
+def mse_loss(graph: Graph, x: Array, target: Array, reduction: int) -> Array:
+    losses = _square(x - target)
+    return losses.mean(losses.dims(None)) if reduction == MEAN else losses.sum(losses.dims(None) if reduction else ())
+
+
+@rewrites("mse_loss_backward")
+def mse_loss_backward(graph: Graph, grad: Array, self: Array, target: Array, reduction: int) -> Array:
+    return (self - target) * (grad * graph.number(2 / (math.prod(self.shape) if reduction == MEAN else 1)))
