@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from gemmsmith._call import call
 from gemmsmith._request import LINEAR, MATMUL, MM_PLUS_MM
@@ -23,8 +22,8 @@ def matmul(
 ) -> Any:
     """Computes `epilogue(a @ b + bias, *args)` in one kernel. Batched and broadcast as `torch.matmul` is.
 
-    The epilogue is an ordinary PyTorch function that returns a tensor or a tuple of tensors. Its first argument is typed
-    as the product but holds the unrounded fp32 sum. Values are rounded only where they are stored or cast.
+    The epilogue is an ordinary PyTorch function that returns a tensor or a tuple of tensors. Its first argument is
+    typed as the product but holds the unrounded fp32 sum. Values are rounded only where they are stored or cast.
 
     Options:
         out: a tensor, or a tuple of tensors and Nones, to write into. It may be a tensor that the epilogue reads.
@@ -34,7 +33,7 @@ def matmul(
         fast_math: allow hardware approximations that can show in the stored dtype.
         tuned: accepted, and without effect: the cost model chooses.
     """
-    run = torch.compiler.disable(call) if is_compiling() else call
+    run = _captured if is_dynamo_compiling() else call
     return run(MATMUL, (a, b), epilogue, args, bias, options)
 
 
@@ -50,7 +49,7 @@ def linear(
 
     See `matmul` for the epilogue and the options.
     """
-    run = torch.compiler.disable(call) if is_compiling() else call
+    run = _captured if is_dynamo_compiling() else call
     return run(LINEAR, (x, weight), epilogue, args, bias, options)
 
 
@@ -68,5 +67,11 @@ def mm_plus_mm(
 
     The two products have the same rows and columns, and their batch axes broadcast. See `matmul` for the rest.
     """
-    run = torch.compiler.disable(call) if is_compiling() else call
+    run = _captured if is_dynamo_compiling() else call
     return run(MM_PLUS_MM, (a, b, c, d), epilogue, args, bias, options)
+
+
+def _captured(*arguments: Any) -> Any:
+    from gemmsmith._compile.capture import captured  # imports Dynamo, which takes a second
+
+    return captured(*arguments)

@@ -13,6 +13,7 @@ from typing import Any
 
 from gemmsmith._epilogue.guards import Guards, Reader, Reading
 from gemmsmith._epilogue.reach import walk
+from gemmsmith._epilogue.trusted import SelfContained
 
 MAX_EPILOGUES = 1024
 MAX_READERS_PER_EPILOGUE = 32
@@ -49,6 +50,8 @@ def _home(epilogue: Any) -> int:
         return id(epilogue.__code__)
     if kind is functools.partial:
         return _home(epilogue.func)
+    if issubclass(kind, SelfContained):
+        return id(epilogue)
     return hash(epilogue.__name__) if kind is BuiltinFunctionType or kind is MethodDescriptorType else id(kind)
 
 

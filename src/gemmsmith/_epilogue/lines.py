@@ -13,14 +13,14 @@ import torch
 from gemmsmith._errors import EpilogueError
 from gemmsmith._ir import Line
 
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
-_COMMANDS = _LIBRARIES[1] + "_cli" + os.sep  # they use the library as anyone does, with epilogues of their own
+LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_COMMANDS = LIBRARIES[1] + "_cli" + os.sep  # they use the library as anyone does, with epilogues of their own
 
 
 def user_line() -> Line | None:
     """The innermost running line outside torch and gemmsmith."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and (file := frame.f_code.co_filename).startswith(_LIBRARIES):
+    while frame is not None and (file := frame.f_code.co_filename).startswith(LIBRARIES):
         if file.startswith(_COMMANDS):
             break
         frame = frame.f_back

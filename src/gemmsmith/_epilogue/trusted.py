@@ -85,6 +85,10 @@ _LIBRARIES = ("torch", "abc", "collections", "enum", "functools", "typing")
 _HEAP_TYPE = 1 << 9
 
 
+class SelfContained:
+    """A base for our own callables that never change and read nothing but their arguments."""
+
+
 def key_term(value: object) -> str | None:
     """A template of the expression that stands for `value` in a key, or None if it is not plain data."""
     numpy = sys.modules.get("numpy")  # where it was never imported, none of its numbers exist
@@ -96,7 +100,7 @@ def key_term(value: object) -> str | None:
 def is_pure(value: Any) -> bool:
     """Whether calling `value` depends only on its arguments."""
     kind = type(value)
-    if id(value) in _PURE or _torch.is_pure_function(value):
+    if id(value) in _PURE or issubclass(kind, SelfContained) or _torch.is_pure_function(value):
         return True
     if kind in NATIVE_METHODS:
         return value.__objclass__ in torch.Tensor.__mro__[:-1] and not UNKEYED_TENSOR_ATTRIBUTES.fullmatch(

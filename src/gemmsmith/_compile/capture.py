@@ -1,0 +1,100 @@
+"""The part of a call that Dynamo traces."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from gemmsmith import _dynamo
+from gemmsmith._call import call
+from gemmsmith._compile import lower
+from gemmsmith._compile.body import accumulator
+from gemmsmith._request import Signature
+
+
+def captured(
+    signature: Signature,
+    operands: Sequence[Any],
+    epilogue: Any,
+    args: tuple[Any, ...],
+    bias: Any,
+    options: dict[str, Any],
+) -> Any:
+    """What `call` returns, as one node of the graph."""
+    settings = {name: _fixed(value) for name, value in options.items() if name != "out"}
+    out = options.get("out")
+    if not (not args if epilogue is None else callable(epilogue)):
+        _dynamo.graph_break(msg="gemmsmith: epilogue must be a function. Pass a bias by name, as bias=.")
+        return _eager(signature, operands, epilogue, args, bias, options)
+    result = _product(_body, signature, operands, epilogue, args, bias, settings)
+    if out is None:
+        return result
+    results, outs = _listed(result), _listed(out)
+    if fault := _fault(results, outs):
+        _dynamo.graph_break(msg=f"gemmsmith: {fault}")
+        return _eager(signature, operands, epilogue, args, bias, options)
+    return _like(result, [r if given is None else given.copy_(r) for r, given in zip(results, outs, strict=True)])
+
+
+def _fault(results: list[Tensor], outs: list[Any]) -> str | None:
+    """What is wrong with `out`. Where the graph may break, the eager call then raises its own, fuller error."""
+    if len(outs) != len(results):
+        return "out must have an entry for each result."
+    for result, out in zip(results, outs, strict=True):
+        if out is None:
+            continue
+        if not isinstance(out, Tensor):
+            return "out must be a tensor or a tuple of tensors."
+        if out.shape != result.shape or out.dtype != result.dtype or out.device != result.device:
+            return "out must have the shape, dtype and device of its result."
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (out, *results)):
+            return "out cannot be used where a gradient is needed."
+    return None
+
+
+def _fixed(value: Any) -> Any:
+    """An option with its numbers made constants: they choose the kernel."""
+    if isinstance(value, Mapping):
+        return {field: _fixed(entry) for field, entry in value.items()}
+    return guard_scalar(value) if isinstance(value, int | float) else value
+
+
+def _body(
+    signature: Signature,
+    operands: Sequence[Any],
+    epilogue: Any,
+    args: tuple[Any, ...],
+    bias: Any,
+    settings: dict[str, Any],
+) -> Any:
+    acc = accumulator(signature.name, tuple(operands), bias, settings)
+    result = acc if epilogue is None else epilogue(acc, *args)
+    results = _listed(result)
+    if not results or not all(isinstance(r, Tensor) for r in results):
+        _dynamo.graph_break(msg="gemmsmith: the epilogue must return a tensor, or a flat tuple of tensors.")
+    # The op's results are contiguous and share no memory. These copies tell Dynamo so, and are never made.
+    return _like(result, [r.clone(memory_format=torch.contiguous_format) for r in results])
+
+
+def _listed(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, (tuple, list)) else [value]
+
+
+def _like(result: Any, results: list[Tensor]) -> Any:
+    """`results`, in the container that the epilogue chose."""
+    if isinstance(result, Tensor):
+        return results[0]
+    return type(result)(*results) if hasattr(result, "_make") else type(result)(results)
+
+
+def _run(body: Any, *arguments: Any) -> Any:
+    """Where Dynamo could not trace the epilogue, and may break the graph, the call is an eager one."""
+    return lower.run(body, arguments) if isinstance(body, fx.GraphModule) else call(*arguments)
+
+
+_eager = torch.compiler.disable(call)
+_product = _dynamo.graph_operator("gemmsmith_product", torch.compiler.disable(_run))

@@ -1,0 +1,76 @@
+"""The custom ops that stand for our calls in a compiled graph."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemmsmith._call import call
+from gemmsmith._compile.recipe import Recipe, acc_shape, parse
+
+_library = torch.library.Library("gemmsmith", "FRAGMENT")
+
+# The first tensor stands alone because checkpointing looks for one there, to know whose random state to keep.
+_SCHEMA = "(str recipe, Tensor first, Tensor[] others, SymInt[] sizes) -> Tensor[]"
+
+Kernel = Callable[[Recipe, list[Tensor], list[int]], list[Tensor]]
+
+
+def define(name: str, real: Kernel, fake: Kernel) -> Callable[..., list[Tensor]]:
+    """An op for each way to tag it. Returns a function that calls the right one."""
+
+    def adapted(kernel: Kernel) -> Callable[..., list[Tensor]]:
+        return lambda text, first, others, sizes: kernel(parse(text), [first, *others], sizes)
+
+    variants = {}
+    for random, on_host in itertools.product((False, True), repeat=2):
+        full = name + "_random" * random + "_on_host" * on_host
+        tags = [torch.Tag.nondeterministic_seeded] * random + [torch.Tag.cudagraph_unsafe] * on_host
+        _library.define(full + _SCHEMA, tags=[torch.Tag.needs_exact_strides, *tags])
+        _library.impl(full, adapted(real), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"gemmsmith::{full}", adapted(fake), lib=_library)
+        variants[random, on_host] = getattr(torch.ops.gemmsmith, full).default
+
+    def op(text: str, tensors: Sequence[Tensor], sizes: Sequence[Any], *, random: bool, on_host: bool) -> list[Tensor]:
+        """`on_host` says that it reads the host's memory, so that a CUDA graph would replay stale values."""
+        results: list[Tensor] = variants[random, on_host](text, tensors[0], list(tensors[1:]), list(sizes))
+        return results
+
+    return op
+
+
+def fresh(results: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+    """An op promises contiguous results in memory of their own. Only those that are views need copying."""
+    taken, owned = set(map(Tensor.data_ptr, inputs)), []
+    for result in results:
+        address = result.data_ptr()
+        if address in taken or result.storage_offset() or not result.is_contiguous():
+            result = result.clone(memory_format=torch.contiguous_format)
+        taken.add(address)
+        owned.append(result)
+    return owned
+
+
+def _run(recipe: Recipe, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    if torch.is_grad_enabled():
+        with torch.no_grad():
+            return _run(recipe, tensors, sizes)
+    operands, args, bias = recipe.unpack(tensors, sizes)
+    return fresh(call(recipe.signature, operands, recipe.epilogue, args, bias, recipe.options), tensors)
+
+
+def fake_results(recipe: Recipe, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+    """The results' symbolic shapes come from running the epilogue on fake tensors."""
+    operands, args, _ = recipe.unpack(tensors, sizes, fake=True)
+    with torch.no_grad():
+        results = recipe.epilogue(
+            operands[0].new_empty(acc_shape(recipe.signature, operands), dtype=recipe.dtype), *args
+        )
+    return [result.new_empty(result.shape, dtype=dtype) for result, dtype in zip(results, recipe.results, strict=True)]
+
+
+product = define("product", _run, fake_results)

@@ -1,0 +1,63 @@
+"""All that an op must know of a call besides its tensors and numbers, and the text that carries it."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemmsmith._compile.replay import Replay, decode
+from gemmsmith._request import LINEAR, MATMUL, MM_PLUS_MM, Signature, matrices
+
+SIGNATURES = {signature.name: signature for signature in (MATMUL, LINEAR, MM_PLUS_MM)}
+
+
+@dataclass(frozen=True, eq=False)
+class Recipe:
+    """An op's tensors are the operands, the bias if there is one, the epilogue's tensors, and then its floats."""
+
+    signature: Signature
+    options: dict[str, Any]
+    has_bias: bool
+    epilogue: Replay
+    sizes: int  # how many the epilogue takes
+    floats: list[float]  # as they were at compile time, which is good enough to find shapes with
+    dtype: torch.dtype  # of acc
+    results: tuple[torch.dtype, ...]
+
+    def unpack(
+        self, tensors: Sequence[Tensor], sizes: Sequence[int], fake: bool = False
+    ) -> tuple[Sequence[Tensor], tuple[Any, ...], Tensor | None]:
+        """The operands, the epilogue's arguments, and the bias."""
+        count, end = len(self.signature.operands), len(tensors) - len(self.floats)
+        floats = self.floats if fake else map(Tensor.item, tensors[end:])
+        args = (*tensors[count + self.has_bias : end], *sizes[: self.sizes], *floats)
+        return tensors[:count], args, tensors[count] if self.has_bias else None
+
+
+@functools.lru_cache(maxsize=1024)
+def parse(text: str) -> Recipe:
+    fields = json.loads(text)
+    return Recipe(
+        SIGNATURES[fields["product"]],
+        decode(fields["options"]),
+        fields["bias"],
+        Replay(fields["epilogue"], decode(fields["autocast"])),
+        fields["sizes"],
+        fields["floats"],
+        decode(fields["dtype"]),
+        decode(fields["results"]),
+    )
+
+
+def acc_shape(signature: Signature, operands: Sequence[Tensor]) -> tuple[int, ...]:
+    """For sizes that may be symbolic. Whether they fit together is checked when the product runs."""
+    sides = matrices(signature, operands)
+    rows = sides[0].shape[-2:-1] if operands[0].ndim > 1 else ()
+    columns = sides[1].shape[-1:] if operands[1].ndim > 1 else ()
+    return (*torch.broadcast_shapes(*(side.shape[:-2] for side in sides)), *rows, *columns)
