@@ -2,7 +2,19 @@
 
 from gemmsmith._errors import EpilogueError, FusionWarning, RetraceWarning
 from gemmsmith._explain import explain
+from gemmsmith._flex import flex_gemm
+from gemmsmith._loss import linear_cross_entropy
 from gemmsmith._products import linear, matmul, mm_plus_mm
 
 __version__ = "0.1.0"
-__all__ = ["EpilogueError", "FusionWarning", "RetraceWarning", "explain", "linear", "matmul", "mm_plus_mm"]
+__all__ = [
+    "EpilogueError",
+    "FusionWarning",
+    "RetraceWarning",
+    "explain",
+    "flex_gemm",
+    "linear",
+    "linear_cross_entropy",
+    "matmul",
+    "mm_plus_mm",
+]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import threading
 import types
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -147,6 +148,51 @@ def dispatch_state() -> Guard:
     return functools.partial(_C._ForceDispatchKeyGuard, *keys)
 
 
+def vjp(
+    outputs: tuple[torch.Tensor, ...], seeds: tuple[torch.Tensor, ...], inputs: tuple[torch.Tensor, ...]
+) -> tuple[torch.Tensor | None, ...]:
+    """`torch.autograd.grad`, which would import SymPy, and would hide the backward's calls from a function mode."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    # Anomaly detection reads each gradient's values.
+    with torch.autograd.set_detect_anomaly(False) if torch.is_anomaly_enabled() else nullcontext():
+        return tuple(engine.run_backward(outputs, seeds, False, False, inputs, True, accumulate_grad=False))
+
+
+# Autograd then undoes a write through a view with the view's own ops, rather than with `as_strided`.
+replayed_views: Guard = functools.partial(torch.autograd.grad_mode._force_original_view_tracking, True)
+
+_swaps: dict[int, Callable[[Any], Any]] = {}  # by thread
+_swaps_lock = threading.Lock()
+
+
+@contextmanager
+def function_arguments_swapped(swap: Callable[[Any], Any]) -> Iterator[None]:
+    """Passes each argument of any `autograd.Function` that this thread applies through `swap`.
+
+    No mode sees `apply`, which ties the graph to the very tensors that it is given. It ends in `super().apply`, so
+    while any thread is in here, the class above `Function` has one.
+    """
+    base: Any = torch.autograd.function._SingleLevelFunction
+    thread = threading.get_ident()
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        if (mine := _swaps.get(threading.get_ident())) is not None:
+            args, kwargs = tuple(map(mine, args)), {name: mine(value) for name, value in kwargs.items()}
+        return super(base, cls).apply(*args, **kwargs)
+
+    with _swaps_lock:
+        if not _swaps:
+            base.apply = classmethod(apply)
+        _swaps[thread] = swap
+    try:
+        yield
+    finally:
+        with _swaps_lock:
+            del _swaps[thread]
+            if not _swaps:
+                del base.apply
+
+
 def has_own_dispatch(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
 
@@ -217,3 +263,13 @@ current_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", 
 
 def in_forward_ad() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
+
+
+# During a backward pass: whether its saved tensors may be read again, as after `retain_graph=True`.
+keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+
+
+def runs_while_compiling(function: Callable[[str], None]) -> Callable[[str], None]:
+    """Has Dynamo call `function` rather than trace it: `assume_constant_result`, without importing Dynamo."""
+    cast(Any, function)._dynamo_marked_constant = True
+    return function
