@@ -11,7 +11,8 @@ import torch
 
 import gemmsmith as gs
 from gemmsmith._backends.hopper import nvrtc
-from gemmsmith._cli import machine, main, timing
+from gemmsmith._cli import accuracy, machine, main, results, timing
+from gemmsmith._cli.case import LOSS, LossCase, Shape
 from gemmsmith._cli.epilogues import BUILT_IN
 
 Run = namedtuple("Run", "status out err")
@@ -37,6 +38,9 @@ def noisy(acc):
 
 def raises(acc):
     raise KeyError("[bold]mine[/x]")
+
+def best(acc):
+    return acc.argmax(-1)
 
 not_a_function = 3
 """
@@ -112,6 +116,9 @@ def test_help(gemmsmith, command):
         ("explain 64x64x64 -e relu --arg N", "your own epilogue"),
         ("bench 64x64x64 -e own.py:raises", "[bold]mine[/x]"),
         ("bench 64x64x64 -e own.py:noisy", "random"),
+        ("bench 64x64x64 -e own.py:best --backward", "no output of the epilogue has a gradient"),
+        ("bench --loss -e relu", "--loss takes none of"),
+        ("bench --loss 2x8x8x8", "no batch"),
         ("bench --device cuda:99", "cuda:99"),
         ("bench --device tpu", "cpu, cuda or cuda:N"),
         ("bench --json absent/out.json", "cannot write absent/out.json"),
@@ -206,7 +213,7 @@ def test_bench_on_a_cpu_says_what_it_measured(gemmsmith):
 def test_bench_accepts_right_results_of_every_built_in_and_of_epilogues_that_jump(bench, monkeypatch):
     monkeypatch.setattr(timing, "ROUNDS", 1)
 
-    done, record = bench("72x144x40 " + " ".join(f"-e {name}" for name in (*BUILT_IN, "own.py:jumpy")))
+    done, record = bench("72x256x40 " + " ".join(f"-e {name}" for name in (*BUILT_IN, "own.py:jumpy")))
 
     assert done.status == 0 and "warning" not in done.err
     assert ["gemmsmith" in case["microseconds"] for case in record["cases"]] == [True] * (len(BUILT_IN) + 1)
@@ -240,6 +247,60 @@ def test_a_wrong_result_gets_no_time(bench, monkeypatch, spoil):
     assert case["microseconds"].keys() == {"eager", "bare"} and case["speedup"] is None
 
 
+@pytest.mark.parametrize(
+    ("line", "name"),
+    [
+        (f"2x40x48x24 -e own.py:scaled_gate {GATE_ARGS} --bias --backward", "2x40x48x24 bias+scaled_gate step"),
+        ("--loss 600x1003x64", "600x1003x64 loss step"),
+        ("--loss 70x90x16 --bias --dtype fp32 --layout tn", "70x90x16 bias+loss step"),
+    ],
+    ids=["epilogue", "loss", "fp32 loss"],
+)
+def test_bench_races_training_steps(bench, monkeypatch, device, line, name):
+    monkeypatch.setattr(timing, "ROUNDS", 1)
+    monkeypatch.setattr(accuracy, "_PIECE", 2**16)
+
+    done, record = bench(line)
+
+    (case,) = record["cases"]
+    times = case["microseconds"]
+    assert (done.status, case["name"], times.keys()) == (0, name, {"gemmsmith", "eager", "bare"})
+    flops = 6 * case["m"] * case["n"] * case["k"] * sum(case["batch"] or [1])
+    assert case["tflops"]["eager"] * 1e6 * times["eager"] == pytest.approx(flops)
+    assert case["peak_bytes"].keys() == ({"gemmsmith", "eager"} if device.type == "cuda" else set())
+
+
+def test_bench_prints_the_peak_memory_of_a_step():
+    case = LossCase(Shape(8, 8, 8), LOSS, backward=True)
+    result = results.Result(case, {"gemmsmith": 1.0}, peak_bytes={"gemmsmith": 2**30, "torch.compile": 7 * 2**29})
+    benchmark = results.Benchmark(torch.device("cuda", 0), "H100", {}, "", "default", [result])
+
+    _, _, memory, _ = results.tables(benchmark)
+
+    assert [list(column.cells) for column in memory.columns] == [["8x8x8 loss step"], ["1.00"], ["-"], ["3.50"]]
+
+
+@pytest.mark.parametrize(("row", "factor"), [(slice(None), 1.04), (-1, 0.0)], ids=["4% too large", "a row lost"])
+def test_a_wrong_gradient_gets_no_time(bench, monkeypatch, row, factor):
+    monkeypatch.setattr(timing, "ROUNDS", 1)
+    loss = gs.linear_cross_entropy
+
+    def spoil(gradient):
+        gradient = gradient.clone()
+        gradient[row] *= factor
+        return gradient
+
+    def spoiled(x, weight, target, bias):
+        weight.register_hook(spoil)
+        return loss(x, weight, target)
+
+    monkeypatch.setattr(gs, "linear_cross_entropy", spoiled)
+
+    done, _ = bench("--loss 600x1003x64")
+
+    assert done.status == 1 and "gemmsmith gave a WRONG result: output 2" in done.err
+
+
 def test_a_case_that_cannot_run_leaves_the_others_their_results(bench):
     done, record = bench("48x65x32 48x64x32 -e swiglu")
 
@@ -247,11 +308,14 @@ def test_a_case_that_cannot_run_leaves_the_others_their_results(bench):
     assert [bool(case["microseconds"]) for case in record["cases"]] == [False, True]
 
 
-def test_bench_races_torch_compile(bench, monkeypatch):
+@pytest.mark.parametrize(
+    "line", [f"48x64x32 -e own.py:scaled_gate {GATE_ARGS}", "--loss 48x64x32"], ids=["call", "step"]
+)
+def test_bench_races_torch_compile(bench, monkeypatch, line):
     compile = torch.compile  # Inductor would spend half a minute in the C++ compiler
     monkeypatch.setattr(torch, "compile", lambda call, **_: compile(call, backend="eager", fullgraph=True))
 
-    done, record = bench(f"48x64x32 -e own.py:scaled_gate {GATE_ARGS}", compile=True)
+    done, record = bench(line, compile=True)
 
     (case,) = record["cases"]
     times = case["microseconds"]

@@ -6,36 +6,40 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from gemmsmith._cli import accuracy, chart, machine, options, results, timing
-from gemmsmith._cli.case import Case, Inputs, Shape, product
+from gemmsmith._cli.case import LOSS, Call, Case, Inputs, LossCase, Shape, product
 from gemmsmith._cli.epilogues import BUILT_IN
 from gemmsmith._cli.errors import UsageError, describe
 from gemmsmith._cli.results import BARE, COMPILED, EAGER, OURS, Benchmark, Result
 
 # Shape, epilogue and whether there is a bias.
-_GPU_CASES = (
-    (Shape(4096, 4096, 4096), "none", False),  # Llama 3 8B: attention's output
-    (Shape(4096, 6144, 4096), "none", False),  # its q, k and v
-    (Shape(4096, 28672, 4096), "swiglu", False),  # its gate and up
-    (Shape(4096, 4096, 14336), "residual", False),  # its down
-    (Shape(16384, 6144, 1024), "swiglu", False),  # Qwen3 0.6B: gate and up
-    (Shape(16384, 3072, 768), "gelu_tanh", True),  # GPT-2: up
-    (Shape(16384, 768, 3072), "residual", True),  # its down
-    (Shape(4096, 50257, 768), "none", False),  # its output head
-)
-_CPU_CASES = (
-    (Shape(256, 256, 256), "none", False),
-    (Shape(256, 1024, 128), "swiglu", False),
-    (Shape(256, 512, 128), "gelu_tanh", True),
-    (Shape(256, 128, 512), "residual", False),
-)
+_CALLS = {
+    "cuda": (
+        (Shape(4096, 4096, 4096), "none", False),  # Llama 3 8B: attention's output
+        (Shape(4096, 28672, 4096), "swiglu", False),  # its gate and up
+        (Shape(16384, 6144, 1024), "swiglu", False),  # Qwen3 0.6B: gate and up
+        (Shape(16384, 3072, 768), "gelu_tanh", True),  # GPT-2: up
+        (Shape(8192, 4096, 2048), "rope", False),  # 32 heads of queries
+        (Shape(8192, 2048, 2048), "residual_squares", False),  # attention's output, and the next RMSNorm's sums
+        (Shape(4096, 32768, 2048), "logsumexp", False),  # scoring tokens
+        (Shape(16384, 16384, 128), "nearest", False),  # a step of k-means
+    ),
+    "cpu": (
+        (Shape(256, 256, 256), "none", False),
+        (Shape(256, 1024, 128), "swiglu", False),
+        (Shape(256, 512, 128), "gelu_tanh", True),
+        (Shape(256, 128, 512), "residual_squares", False),
+    ),
+}
+_SWIGLU_STEPS = {"cuda": [Shape(16384, 6144, 1024)], "cpu": []}
+_LOSSES = {"cuda": [Shape(8192, 128256, 2048), Shape(16384, 50257, 768)], "cpu": [Shape(512, 1000, 64)]}
 _ONE_SHAPE = {"cuda": Shape(4096, 8192, 4096), "cpu": Shape(256, 512, 128)}  # for an epilogue given with no shape
 
 
@@ -46,6 +50,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("-e", "--epilogue", action="append", default=[], help=f"{options.EPILOGUE_HELP}; may be repeated")
     options.add_product_options(parser)
+    add("--backward", action="store_true", help="race training steps: each call, then the gradients of its inputs")
+    add("--loss", action="store_true", help="race training steps of linear_cross_entropy: tokens x vocabulary x width")
     add("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)")
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--no-compile", action="store_true", help="leave out torch.compile, which takes most of the time")
@@ -69,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
 
     if any(result.times for result in found):
         console = Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 120)
-        console.print(benchmark.title, "", results.table(benchmark), "", *results.notes(benchmark), sep="\n")
+        console.print(benchmark.title, "", *results.tables(benchmark), *results.notes(benchmark), sep="\n")
         if args.json:
             args.json.write_text(results.to_json(benchmark))
         if args.chart:
@@ -95,12 +101,28 @@ def _device(name: str | None) -> torch.device:
 
 
 def _cases(args: argparse.Namespace, device: torch.device) -> list[Case]:
+    def loss(shape: Shape) -> Case:
+        return LossCase(shape, LOSS, args.bias, args.dtype, args.layout, backward=True)
+
+    kind, tailored = device.type, args.out_dtype or args.fast_math or args.config
+    if args.loss:
+        if args.epilogue or args.arg or tailored:
+            raise UsageError("--loss takes none of --epilogue, --arg, --out-dtype, --fast-math and --config")
+        if any(shape.batch for shape in args.shapes):
+            raise UsageError("--loss takes shapes with no batch: tokens x vocabulary x width")
+        return [loss(shape) for shape in args.shapes or _LOSSES[kind]]
+
     epilogues = options.find_epilogues(args, args.epilogue or ["none"])
-    if not args.shapes and not args.epilogue:
-        defaults = _GPU_CASES if device.type == "cuda" else _CPU_CASES
-        return [options.make_case(args, shape, BUILT_IN[name], bias) for shape, name, bias in defaults]
-    shapes = args.shapes or [_ONE_SHAPE[device.type]]
-    return [options.make_case(args, shape, epilogue) for shape in shapes for epilogue in epilogues]
+    if args.shapes or args.epilogue:
+        shapes = args.shapes or [_ONE_SHAPE[kind]]
+        calls, steps = [options.make_case(args, shape, epilogue) for shape in shapes for epilogue in epilogues], []
+    else:
+        calls = [options.make_case(args, shape, BUILT_IN[name], bias) for shape, name, bias in _CALLS[kind]]
+        steps = [
+            options.make_case(args, shape, BUILT_IN["swiglu"]) for shape in _SWIGLU_STEPS[kind] if not args.backward
+        ]
+        steps += [] if tailored else [loss(_LOSSES[kind][0])]
+    return [replace(case, backward=args.backward) for case in calls] + [replace(case, backward=True) for case in steps]
 
 
 def _check_writable(path: Path) -> None:
@@ -143,27 +165,44 @@ def _measure(case: Case, device: torch.device, mode: str | None, show: Callable[
     torch.manual_seed(0)
     inputs = case.inputs(device)
     reference = accuracy.reference(case, inputs)
-    contenders: dict[str, Callable[[Inputs], Any]] = {OURS: case.fused, EAGER: case.eager}
-    faults = {name: accuracy.fault(call(inputs), reference) for name, call in contenders.items()}
-    failed = {}
+    contenders = {OURS: case.whole(case.fused)}
+    faults, failed = {OURS: accuracy.fault(contenders[OURS](inputs), reference)}, {}
+
+    def enter(name: str, call: Call) -> None:
+        faults[name] = accuracy.fault(call(inputs), reference)
+        contenders[name] = call
+
+    try:
+        enter(EAGER, case.whole(case.eager))
+    except torch.OutOfMemoryError as error:  # a loss that we can take may have logits that do not fit
+        failed[EAGER] = describe(error)
     if mode:
         show("waiting for torch.compile")
         try:
             # Without a reset, the ninth case would pass the limit on recompiles, and silently run eagerly.
             torch.compiler.reset()
-            compiled = torch.compile(case.eager, dynamic=False, mode=mode)
-            faults[COMPILED] = accuracy.fault(compiled(inputs), reference)
-            contenders[COMPILED] = compiled
+            enter(COMPILED, case.whole(torch.compile(case.eager, dynamic=False, mode=mode)))
         except Exception as error:  # on a CPU it needs a C++ compiler
             failed[COMPILED] = describe(error)
-    del reference
 
     show("timing")
     wrong = {name: fault for name, fault in faults.items() if fault}
     right = {name: call for name, call in contenders.items() if name not in wrong}
-    right[BARE] = lambda inputs: product(inputs.x, inputs.weight)
+    memory = {name: _peak_bytes(case, call, inputs) for name, call in right.items() if device.type == "cuda"}
+    if EAGER not in failed:
+        bare = case.whole(lambda inputs: product(inputs.x, inputs.weight))
+        right[BARE] = lambda inputs: bare(Inputs(inputs.x, inputs.weight, None, ()))
     input_sets = [inputs, *(case.inputs(device) for _ in range(timing.input_sets_needed(inputs.nbytes, device) - 1))]
     times = timing.race(right, input_sets, device)
     report = case.explain(inputs)
-    configs = [kernel.config for kernel in report.kernels]
-    return Result(case, times, wrong, failed, report.backend, configs, report.unfused, len(input_sets))
+    configs = [] if isinstance(case, LossCase) else [kernel.config for kernel in report.kernels]
+    return Result(case, times, wrong, failed, report.backend, configs, report.unfused, len(input_sets), memory)
+
+
+def _peak_bytes(case: Case, call: Call, inputs: Inputs) -> int:
+    """The most that a warm call holds on the current GPU, beyond its inputs and their gradients."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call(inputs)
+    gradients = sum(tensor.nbytes for tensor in inputs.floats) if case.backward else 0
+    return max(torch.cuda.max_memory_allocated() - before - gradients, 0)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import gemmsmith as gs
-from gemmsmith._cli.epilogues import Epilogue
+from gemmsmith._cli.epilogues import BUILT_IN, Epilogue
 from gemmsmith._cli.errors import UsageError
 
 DTYPES = {
@@ -46,8 +46,24 @@ class Inputs(NamedTuple):
     args: tuple[Tensor, ...]
 
     @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for tensor in (self.x, self.weight, self.bias, *self.args) if tensor is not None]
+
+    @property
+    def floats(self) -> list[Tensor]:
+        """Those that get gradients."""
+        return [tensor for tensor in self.tensors if tensor.is_floating_point()]
+
+    @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in (self.x, self.weight, self.bias, *self.args) if tensor is not None)
+        return sum(tensor.nbytes for tensor in self.tensors)
+
+    def with_floats(self, change: Callable[[Tensor], Tensor]) -> "Inputs":
+        args = tuple(change(arg) if arg.is_floating_point() else arg for arg in self.args)
+        return Inputs(change(self.x), change(self.weight), None if self.bias is None else change(self.bias), args)
+
+
+Call = Callable[[Inputs], Any]
 
 
 @dataclass(frozen=True)
@@ -58,6 +74,7 @@ class Case:
     dtype: str = "bf16"
     layout: str = "nt"
     options: Mapping[str, Any] = field(default_factory=dict)  # keyword arguments of the gemmsmith call
+    backward: bool = False  # a training step: the call, then the gradients of all its inputs
 
     def __post_init__(self) -> None:
         self.arg_types()  # a bad --arg shows now, not midway through a race
@@ -66,7 +83,11 @@ class Case:
     def work(self) -> str:
         """What follows the product, such as `bias+gelu`."""
         steps = ["bias"] * self.bias + [self.epilogue.name] * (self.epilogue.function is not None)
-        return "+".join(steps) or "plain"
+        return ("+".join(steps) or "plain") + " step" * self.backward
+
+    @property
+    def flops(self) -> int:
+        return self.shape.flops * (3 if self.backward else 1)
 
     def __str__(self) -> str:
         return f"{self.shape} {self.work}"
@@ -106,8 +127,53 @@ class Case:
     def finish(self, acc: Tensor, args: tuple[Tensor, ...]) -> Any:
         return acc if self.epilogue.function is None else self.epilogue.function(acc, *args)
 
+    def whole(self, forward: Call) -> Call:
+        """What is raced: `forward`, and in a training step its backward too."""
+        return (lambda inputs: step(forward, inputs)) if self.backward else forward
+
     def _op(self, inputs: Inputs) -> tuple[Any, Tensor]:
         return (gs.matmul, inputs.weight.mT) if self.shape.batch else (gs.linear, inputs.weight)
+
+
+@dataclass(frozen=True)
+class LossCase(Case):
+    """A training step of a language model's head: M tokens, a vocabulary of N, and a hidden width of K."""
+
+    def inputs(self, device: torch.device) -> Inputs:
+        return super().inputs(device)._replace(args=(torch.randint(self.shape.n, (self.shape.m,), device=device),))
+
+    def fused(self, inputs: Inputs) -> Any:
+        return gs.linear_cross_entropy(inputs.x, inputs.weight, *inputs.args, bias=inputs.bias)
+
+    def explain(self, inputs: Inputs, **target: str) -> Any:
+        """The bare product's report, which names the back end."""
+        return Case(self.shape, BUILT_IN["none"]).explain(inputs._replace(args=()), **target)
+
+
+def _cross_entropy(acc: Tensor, target: Tensor) -> Tensor:
+    return F.cross_entropy(acc if acc.dtype == torch.float64 else acc.float(), target)
+
+
+LOSS = Epilogue("loss", _cross_entropy)
+
+
+def outputs_of(result: Any) -> tuple[Tensor, ...]:
+    outputs = tuple(result) if isinstance(result, tuple | list) else (result,)
+    if not all(isinstance(output, Tensor) for output in outputs):
+        raise UsageError("the epilogue must return a tensor or a tuple of tensors")
+    return outputs
+
+
+def step(forward: Call, inputs: Inputs) -> tuple[Tensor, ...]:
+    """The outputs, then the inputs' gradients. Each output serves as its own incoming gradient, which costs nothing."""
+    with torch.enable_grad():
+        leaves = inputs.with_floats(lambda tensor: tensor.detach().requires_grad_())
+        outputs = outputs_of(forward(leaves))
+        roots = [output for output in outputs if output.requires_grad]
+        if not roots:
+            raise UsageError("--backward: no output of the epilogue has a gradient")
+        gradients = torch.autograd.grad(roots, leaves.floats, [root.detach() for root in roots], materialize_grads=True)
+    return *(output.detach() for output in outputs), *gradients
 
 
 def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

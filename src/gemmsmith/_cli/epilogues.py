@@ -11,6 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -66,11 +67,32 @@ def residual(acc: Tensor, skip: Tensor) -> Tensor:
     return acc + skip
 
 
-_UNARY = (relu, gelu, gelu_tanh, silu, softcap, swiglu, swiglu_interleaved, swiglu_saved, geglu)
+def residual_squares(acc: Tensor, skip: Tensor) -> tuple[Tensor, Tensor]:
+    total = acc + skip
+    return total, total.float().square().sum(-1)
+
+
+def rope(acc: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    low, high = acc.unflatten(-1, (-1, 128)).chunk(2, dim=-1)
+    return torch.cat((low * cos - high * sin, high * cos + low * sin), dim=-1).flatten(-2)
+
+
+def logsumexp(acc: Tensor) -> Tensor:
+    return acc.float().logsumexp(-1)
+
+
+def nearest(acc: Tensor, norms: Tensor) -> Tensor:
+    return (norms - 2 * acc).amin(-1)
+
+
+_UNARY = (relu, gelu, gelu_tanh, silu, softcap, swiglu, swiglu_interleaved, swiglu_saved, geglu, logsumexp)
 BUILT_IN = {
     "none": Epilogue("none", None),
     **{function.__name__: Epilogue(function.__name__, function) for function in _UNARY},
     "residual": Epilogue("residual", residual, ("BxMxN",)),
+    "residual_squares": Epilogue("residual_squares", residual_squares, ("BxMxN",)),
+    "rope": Epilogue("rope", rope, ("Mx1x64", "Mx1x64")),
+    "nearest": Epilogue("nearest", nearest, ("N",)),
 }
 
 

@@ -26,9 +26,10 @@ class Result:
     configs: Sequence[Mapping[str, Any]] = ()
     unfused: Sequence[str] = ()
     input_sets: int = 0
+    peak_bytes: Mapping[str, int] = field(default_factory=dict)  # beyond inputs and their gradients; on a GPU only
 
     def tflops(self, name: str) -> float | None:
-        return self.case.shape.flops / self.times[name] / 1e6 if name in self.times else None
+        return self.case.flops / self.times[name] / 1e6 if name in self.times else None
 
     def speedup(self, *rivals: str) -> float | None:
         """The time of the fastest of `rivals`, over ours."""
@@ -63,16 +64,34 @@ class Benchmark:
         return f"{which} measured gemmsmith's torch back end (plain PyTorch ops), not its Hopper kernels."
 
 
-def table(benchmark: Benchmark) -> Table:
+def tables(benchmark: Benchmark) -> list[Table | str]:
+    """Times, then the training steps' memory, each followed by an empty line."""
+    steps = [result for result in benchmark.results if result.case.backward and result.peak_bytes]
+    if not steps:
+        return [_times(benchmark), ""]
+    names = [OURS, EAGER, COMPILED] if benchmark.compile_mode else [OURS, EAGER]
+    grid = _grid("peak memory beyond inputs\nand their gradients", [f"{name}\nGiB" for name in names])
+    for result in steps:
+        peaks = [f"{result.peak_bytes[name] / 2**30:.2f}" if name in result.peak_bytes else "-" for name in names]
+        grid.add_row(str(result.case), *peaks)
+    return [_times(benchmark), "", grid, ""]
+
+
+def _grid(corner: str, headings: Sequence[str]) -> Table:
+    grid = Table(corner, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    grid.columns[0].overflow = "fold"
+    for heading in headings:
+        grid.add_column(heading, justify="right", no_wrap=True)
+    return grid
+
+
+def _times(benchmark: Benchmark) -> Table:
     rivals = [EAGER, COMPILED] if benchmark.compile_mode else [EAGER]
     bare = benchmark.bare_name
     headings = ["gemmsmith\nµs", "TFLOP/s", "eager\nµs", "compile\nµs", "speed-up", f"{bare}\nµs", f"vs\n{bare}"]
     if COMPILED not in rivals:
         headings.remove("compile\nµs")
-    grid = Table("case", box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    grid.columns[0].overflow = "fold"
-    for heading in headings:
-        grid.add_column(heading, justify="right", no_wrap=True)
+    grid = _grid("case", headings)
     for result in benchmark.results:
         tflops = result.tflops(OURS)
         grid.add_row(
@@ -96,6 +115,8 @@ def notes(benchmark: Benchmark) -> list[str]:
         f"Speed-up is over {rivals}. {benchmark.bare_name} is the bare product, with no bias or epilogue.",
         f"Results were checked against float64, then timed: {benchmark.method}.",
     ]
+    if any(result.case.backward for result in benchmark.results):
+        lines.insert(1, "A step is the call and the gradients of all its inputs: three products.")
     for result in benchmark.results:
         if result.backend == "torch" and benchmark.device.type == "cuda":
             lines.append(f"{result.case}: ran on the torch back end.")
@@ -131,6 +152,7 @@ def _record(result: Result) -> dict[str, Any]:
         "dtype": case.dtype,
         "layout": case.layout,
         "bias": case.bias,
+        "backward": case.backward,
         "epilogue": case.epilogue.name,
         "args": case.epilogue.args,
         "options": case.options,
@@ -141,6 +163,7 @@ def _record(result: Result) -> dict[str, Any]:
         "microseconds": result.times,
         "tflops": {name: result.tflops(name) for name in result.times},
         "speedup": result.speedup(EAGER, COMPILED),
+        "peak_bytes": result.peak_bytes,
         "wrong": result.wrong,
         "failed": result.failed,
     }
