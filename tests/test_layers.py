@@ -19,7 +19,7 @@ LAYERS = [
     ["_products"],
     ["_compile"],
     ["_call"],
-    ["_autograd"],
+    ["_autograd", "_unfused", "_product_gradients"],
     ["_run"],
     ["_prepare", "_outs", "_warn"],
     ["_request", "_overlap"],

@@ -1,79 +1,206 @@
-"""Calls that need gradients. Their products are ours, forward and backward, and their epilogues run in PyTorch."""
+"""Runs a call that needs gradients: a forward that also stores what must be saved, and later its backward."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gemmsmith._ir import Trace, held
-from gemmsmith._request import Request
-from gemmsmith._run import finish
-from gemmsmith._torch import no_autocast
+from gemmsmith import _run
+from gemmsmith._backends import reference
+from gemmsmith._bounded import Bounded
+from gemmsmith._epilogue import gradient
+from gemmsmith._epilogue.plan import Unfused
+from gemmsmith._ir import ACC, VIEWS, Program, Trace
+from gemmsmith._prepare import Work
+from gemmsmith._problem import ALIGNMENT
+from gemmsmith._product_gradients import Multiply, Operand, operand_gradients
+from gemmsmith._request import Signature, matrices
+from gemmsmith._torch import is_batched, is_transformed, no_autocast
 
-Multiply = Callable[[Tensor, Tensor, torch.dtype], Tensor]
+SECOND_DERIVATIVE = (
+    "A second derivative through this epilogue is not supported. Call the product with no epilogue, and apply the "
+    "function to its result."
+)
+MAX_BACKWARDS = 64  # layouts of saved tensors and gradients, for one forward
 
 
-class _Product(torch.autograd.Function):
+class Step:
+    """A differentiable call, for tensors laid out as these are. It keeps none of them alive.
+
+    `work` is the call as it would run without gradients, and `operands` are as the user gave them.
+    """
+
+    def __init__(
+        self, signature: Signature, operands: Sequence[Tensor], found: Trace, work: Work, multiply: Multiply
+    ) -> None:
+        assert found.joint is not None
+        self.signature, self.joint, self.multiply = signature, found.joint, multiply
+        self.device, self.settings = work.device, work.settings._replace(config=(), backend="torch")
+        self.dtype, self.columns = operands[0].dtype, work.operands[1].shape[-1]
+        self.devices = [tensor.device for tensor in found.inputs]
+        self.joint_numbers, self.results = found.joint_numbers, len(self.joint.seeds)
+        self.wanted = wanted_operands(operands, found)
+        self.partners = [place ^ 1 for place, operand in enumerate(self.wanted) if operand]
+
+        forward = gradient.forward(self.joint)
+        self.saved, self.numbers = forward.saved, [found.joint_numbers[slot] for slot in forward.numbers]
+        self.runner = runner = _run.runner(work._replace(program=forward.program))
+        self.bare = runner.bare(found.inputs, self.numbers) if isinstance(runner, _run.KernelRunner) else None
+        self.shows_input = [_shows_input(forward.program, output) for output in forward.program.outputs]
+        self.constant = [place for place, seed in enumerate(self.joint.seeds) if seed is None]
+        # What it takes to save a value is not the user's concern.
+        plain = work._replace(settings=self.settings._replace(backend="torch"))
+        self.unfused: tuple[Unfused, ...] = runner.unfused and _run.runner(plain).unfused
+        self.backwards: Bounded[_Backward] = Bounded(MAX_BACKWARDS)
+
+    def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Takes the operands and then the trace's inputs."""
+        results: Sequence[Tensor] = _Fused.apply(self, *tensors)
+        return results[: self.results]
+
+    def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        if self.bare:
+            return self.bare(tensors[0], [tensor.data_ptr() for tensor in tensors])
+        count = len(self.wanted)
+        results = self.runner(matrices(self.signature, tensors[:count]), tensors[count:], self.numbers)
+        # Autograd tells outputs apart by identity, and forbids writes to any that is a view. Once they are detached it
+        # cannot know which of them share memory, so none of the user's may.
+        seen = set()
+        for place, result in enumerate(results):
+            if not self.shows_input[place]:
+                memory = result.untyped_storage().data_ptr()
+                results[place] = result.clone() if memory in seen and place < self.results else result.detach()
+                seen.add(memory)
+        return results
+
+    def backward(self, saved: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """The gradients of the operands and of the inputs. `saved` are the backward's tensors, then the partners."""
+        tensors: list[Any] = [*saved[: len(self.saved)], *seeds]
+        try:
+            key: Hashable = tuple([t if t is None else _layout(t) for t in tensors])
+        except RuntimeError:
+            refuse_transforms(seeds)
+            raise
+        if (backward := self.backwards.get(key)) is None:
+            backward = self.backwards.remember(key, _Backward(self, tensors))
+        found = backward(tensors)
+
+        operands: list[Tensor | None] = [None] * len(self.wanted)
+        if ACC in found:
+            for place, partner in zip(self.partners, saved[len(self.saved) :], strict=True):
+                operands[place] = partner
+            d_acc = reference.on_device(found[ACC], self.device)
+            operands = operand_gradients(self.signature, d_acc, operands, self.wanted, self.multiply)
+        return [*operands, *(found[slot].to(to) if slot in found else None for slot, to in enumerate(self.devices))]
+
+
+def refuse_transforms(tensors: Sequence[Tensor | None]) -> None:
+    if any(is_transformed(tensor) or is_batched(tensor) for tensor in tensors):
+        raise NotImplementedError(
+            "The product cannot run under torch.vmap or another torch.func transform, nor take batched gradients: "
+            "those tensors have no memory that a kernel could read. Give the operands batch axes, and use backward() "
+            "or torch.autograd.grad."
+        ) from None
+
+
+def wanted_operands(operands: Sequence[Tensor], found: Trace) -> list[Operand | None]:
+    reached = found.joint is not None and ACC in found.joint.targets
+    return [Operand.of(operand) if reached and operand.requires_grad else None for operand in operands]
+
+
+def _layout(t: Tensor) -> Hashable:
+    address = t.data_ptr()
+    return t.stride(), t.dtype, t.device, t.is_neg(), address % ALIGNMENT if address else None
+
+
+def _shows_input(program: Program, index: int) -> bool:
+    while program.nodes[index].kind in VIEWS:
+        index = program.nodes[index].args[0].node
+    return program.nodes[index].kind == "input"
+
+
+def _in_memory(tensor: Tensor) -> Tensor:
+    """Autograd passes on tensors whose memory lacks their sign, and zeros that have no memory at all."""
+    if tensor.data_ptr() or tensor.is_meta or not tensor.numel():
+        return tensor.resolve_neg()
+    return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
+
+
+class _Backward:
+    """The epilogue's backward, for one choice of outputs that have gradients, and one layout of each tensor."""
+
+    def __init__(self, step: Step, tensors: Sequence[Any]) -> None:
+        arrived = tuple(seed is not None for seed in tensors[len(step.saved) :])
+        self.device, self.split = step.device, gradient.backward(step.joint, arrived, step.dtype, step.columns)
+        self.numbers = [step.joint_numbers[slot] for slot in self.split.numbers]
+        inputs = [_in_memory(tensors[place]) for place in self.split.inputs]
+        self.in_memory = all(x is tensors[place] for x, place in zip(inputs, self.split.inputs, strict=True))
+        work = Work(self.split.program, (), inputs, step.device, step.settings)
+        self.runner = _run.runner(work) if work.program.outputs else None
+
+    def __call__(self, tensors: Sequence[Any]) -> dict[int, Tensor]:
+        values, program = [tensors[place] for place in self.split.inputs], self.split.program
+        if not self.in_memory:
+            values = list(map(_in_memory, values))
+        if self.runner and torch.is_grad_enabled():  # PyTorch's ops can be differentiated again
+            values += _run.finish(program, range(1, len(program.nodes)), {}, values, self.numbers, self.device)
+        elif self.runner:
+            values += self.runner((), values, self.numbers)
+        found = {}
+        for target, place, views in self.split.gradients:
+            value = values[place]
+            for view in views:
+                value = value.permute(view.args[1]) if view.kind == "permute" else value.reshape(view.shape)
+            found[target] = value
+        return found
+
+
+class _Fused(torch.autograd.Function):
+    """What only the backward reads is an output too. A second derivative then finds its way here, and is refused."""
+
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, dtype: torch.dtype, multiply: Multiply, backward: Multiply) -> Tensor:
-        ctx.save_for_backward(a if ctx.needs_input_grad[1] else None, b if ctx.needs_input_grad[0] else None)
-        ctx.shapes, ctx.dtype, ctx.multiply = (a.shape, b.shape), a.dtype, backward
-        return multiply(a, b, dtype)
+    def forward(ctx: Any, step: Step, *tensors: Tensor) -> tuple[Tensor, ...]:
+        results, count = step.forward(tensors), len(step.wanted)
+        saved = [
+            results[entry.place] if entry.kind == "output" else tensors[count + entry.place] for entry in step.saved
+        ]
+        saved += [tensors[place] for place in step.partners]
+        if step.joint.once:
+            results.append(tensors[0].new_empty(0, dtype=torch.float32))
+            saved.append(results[-1])
+        ctx.step = step
+        ctx.save_for_backward(*saved)
+        ctx.set_materialize_grads(False)
+        if step.constant:
+            ctx.mark_non_differentiable(*(results[place] for place in step.constant))
+        return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        a, b = ctx.saved_tensors
-        grad = grad.to(ctx.dtype)
-
-        def summed(left: Tensor, right: Tensor, shape: torch.Size) -> Tensor:
-            if left.shape[:-2] == right.shape[:-2] and len(shape) == 2 < left.ndim:  # one sum over the whole batch
-                left, right = left.mT.flatten(0, -2).T, right.flatten(0, -2)
-            whole = (
-                shape[:-2] == max(left.shape[:-2], right.shape[:-2], key=len)
-                and shape[:-2] == grad.shape[: len(shape) - 2]
-            )
-            product: Tensor = ctx.multiply(left, right, ctx.dtype if whole else torch.float32)
-            return product.sum_to_size(shape).to(ctx.dtype)
-
-        with no_autocast():
-            grad_a = None if b is None else summed(grad, b.mT, ctx.shapes[0])
-            grad_b = None if a is None else summed(a.mT, grad, ctx.shapes[1])
-        return grad_a, grad_b, None, None, None
+    def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
+        step: Step = ctx.step
+        if any(seed is not None for seed in seeds[step.results :]):
+            raise NotImplementedError(SECOND_DERIVATIVE)
+        saved, seeds = ctx.saved_tensors, seeds[: step.results]
+        if not step.joint.once:
+            with no_autocast():
+                return None, *step.backward(saved, seeds)
+        with no_autocast(), torch.no_grad():
+            gradients = step.backward(saved[:-1], seeds)
+        if torch.is_grad_enabled():
+            gradients = [None if g is None else _Final.apply(g, saved[-1], *seeds) for g in gradients]
+        return None, *gradients
 
 
-class _Substitute(torch.autograd.Function):
-    """Has the value of one tensor and the gradient of another."""
+class _Final(torch.autograd.Function):
+    """A gradient that cannot be differentiated, though it depends on the other arguments."""
 
     @staticmethod
-    def forward(ctx: Any, graph: Tensor, value: Tensor) -> Tensor:
-        return value.clone()
+    def forward(ctx: Any, value: Tensor, *_: Tensor | None) -> Tensor:
+        return value.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
-
-
-def product(request: Request, dtype: torch.dtype, forward: Multiply, backward: Multiply) -> Tensor:
-    result: Tensor = _Product.apply(*request.operands, dtype, forward, backward)
-    return result.reshape(request.shape)
-
-
-def differentiable(request: Request, found: Trace, forward: Multiply, backward: Multiply) -> Sequence[Tensor]:
-    program, device = found.program, request.device
-    acc = product(request, held(request.dtype) if len(program.nodes) > 1 else request.dtype, forward, backward)
-    with torch.set_grad_enabled(not found.own_gradient):
-        values = finish(program, range(1, len(program.nodes)), {0: acc}, found.inputs, found.numbers, device)
-    if not found.own_gradient:
-        return values
-    # The program does not hold the user's own backward, so the function itself builds the graph.
-    assert request.epilogue is not None
-    graphs = request.epilogue(
-        (acc if request.bias is None else acc + request.bias).to(request.dtype, copy=True), *request.args
-    )
-    graphs = [graphs] if isinstance(graphs, Tensor) else graphs
-    if any(node.op and torch.Tag.nondeterministic_seeded in node.op.tags for node in program.nodes):
-        return graphs  # the two runs drew different numbers
-    return [_Substitute.apply(graph, value.detach()) for graph, value in zip(graphs, values, strict=True)]
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise NotImplementedError(SECOND_DERIVATIVE)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,12 +15,15 @@ from gemmsmith._bounded import Bounded
 from gemmsmith._epilogue import captures
 from gemmsmith._epilogue.plan import Unfused
 from gemmsmith._epilogue.trace import NeedsValues, is_tracing, trace
+from gemmsmith._errors import EpilogueError
 from gemmsmith._ir import VIEWS, Trace, held
 from gemmsmith._prepare import Settings, Work
 from gemmsmith._problem import ALIGNMENT
-from gemmsmith._request import FLOATS, MATMUL, Request, Signature, check_tensor, matrices, request
+from gemmsmith._product_gradients import Multiply
+from gemmsmith._request import FLOATS, MATMUL, MM_PLUS_MM, Request, Signature, check_tensor, matrices, request
 from gemmsmith._run import KernelRunner, finish
 from gemmsmith._torch import any_autocast, dispatch_mode_count, in_forward_ad, no_autocast
+from gemmsmith._unfused import with_own_gradient
 
 # It takes the operands, the captures, the bias and the tensors of `out`; their addresses; and the `out` option itself.
 Ready = Callable[[Sequence[Tensor], list[int], Any], Any]
@@ -44,13 +48,13 @@ def call(
         reads, captured = (args, ()) if epilogue is None else captures.read(epilogue, args)
         tensors = [*operands, *captured] if bias is None else [*operands, *captured, bias]
         chosen = _options_key(options, tensors) if options else None
-        addresses = [tensor.data_ptr() for tensor in tensors]
-        layouts = [
-            (t.shape, t.stride(), t.dtype, t.device, t.requires_grad, type(t), address % ALIGNMENT)
-            for t, address in zip(tensors, addresses)  # noqa: B905
-        ]
-        modes = (modes, is_grad_enabled(), in_forward_ad(), get_default_dtype())
-        key = (reads, signature.name, bias is None, chosen, modes, *layouts)
+        key: tuple[Any, ...] = (
+            reads, signature.name, bias is None, chosen, modes, is_grad_enabled(), in_forward_ad(), get_default_dtype(),
+        )  # fmt: skip
+        addresses = []
+        for t in tensors:
+            addresses.append(address := t.data_ptr())
+            key += (t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg(), type(t), address % ALIGNMENT)
         ready = _ready.get(key)
     except (AttributeError, TypeError, RuntimeError):
         _name_the_fault(request(signature, operands, epilogue, args, bias, options))
@@ -76,6 +80,20 @@ def traced(checked: Request, captured: Sequence[Tensor], **values: Any) -> Trace
     bias = None if checked.bias is None else checked.bias.view(checked.bias.shape)
     known = [*captured, *([] if bias is None else [bias])]
     return trace(checked.epilogue, checked.args, known, checked.shape, checked.dtype, checked.device, bias, **values)
+
+
+def traced_with_backward(checked: Request, captured: Sequence[Tensor]) -> Trace:
+    """As `traced`, and where gradients are on, with a joint program or else the obstacle to one."""
+    if not is_grad_enabled() or any(out is not None for out in checked.outs):
+        return traced(checked, captured)
+    try:
+        return traced(checked, captured, acc_gradient=any(x.requires_grad for x in checked.operands))
+    except EpilogueError as error:
+        if error.__cause__ is None:
+            raise
+        # It may be autograd that objects, as it does to a write to one of the results of `chunk`.
+        obstacle = str(error.__cause__).partition(". ")[0]
+    return replace(traced(checked, captured), obstacle=obstacle)
 
 
 def work_of(checked: Request, found: Trace) -> Work:
@@ -106,8 +124,10 @@ def _name_the_fault(checked: Request) -> None:
     for field, value in (checked.options.config or {}).items():
         if not isinstance(value, Hashable):
             raise ValueError(f"config: {field}={value!r} is not possible. It must be a number.")
-    for tensor in captures.read(checked.epilogue, checked.args)[1] if checked.epilogue else ():
+    captured = captures.read(checked.epilogue, checked.args)[1] if checked.epilogue else ()
+    for tensor in captured:
         check_tensor("a captured tensor", tensor)
+    _autograd.refuse_transforms((*checked.operands, *captured, checked.bias, *checked.outs))
 
 
 def _first_call(
@@ -118,7 +138,7 @@ def _first_call(
     key: Hashable,
 ) -> Any:
     try:
-        found = traced(checked, captured)
+        found = traced_with_backward(checked, captured)
     except NeedsValues as needs:
         return _with_values(checked, captured, needs)
     known = len(captured) + (checked.bias is not None)
@@ -132,16 +152,21 @@ def _first_call(
         checked, [(found.program.nodes[i].shape, found.program.nodes[i].dtype) for i in found.program.outputs]
     )
 
-    if _needs_gradient(checked, found):
-        return _with_gradient(checked, found)
-    ready = _make_ready(checked, found, known)
+    if not needs_gradient(checked, found):
+        found = replace(found, joint=None)
+    elif found.joint is None:
+        return _in_pytorch(checked, found)
+    negated = any(tensor.is_neg() for tensor in (*tensors, *found.inputs))
+    ready = (_with_signs if negated else _make_ready)(checked, tensors[: len(checked.operands)], found, known)
     if key is not None:
         _ready.remember(key, ready)
     return ready(tensors, addresses, checked.options.out)
 
 
-def _make_ready(checked: Request, found: Trace, known: int) -> Ready:
-    """What is returned holds on to no tensor of the user's."""
+def _make_ready(checked: Request, operands: Sequence[Tensor], found: Trace, known: int) -> Ready:
+    """`operands` are as the user gave them. What is returned holds on to no tensor of the user's."""
+    if found.joint is not None:
+        return _with_gradient(checked, operands, found, known)
     runner = _run.runner(work_of(checked, found))
     notice = _warn.Notice(runner.unfused) if runner.unfused else None
     signature, numbers, container, others = checked.signature, found.numbers, found.container, found.inputs[known:]
@@ -163,12 +188,46 @@ def _make_ready(checked: Request, found: Trace, known: int) -> Ready:
     return run_bare if bare else run
 
 
+def _with_gradient(checked: Request, operands: Sequence[Tensor], found: Trace, known: int) -> Ready:
+    multiply = _multiplier(checked.options.backend)
+    step = _autograd.Step(checked.signature, operands, found, work_of(checked, found), multiply)
+    notice = _warn.Notice(step.unfused) if step.unfused else None
+    container, others = found.container, found.inputs[known:]
+
+    def run(tensors: Sequence[Tensor], _: list[int], __: Any) -> Any:
+        if notice:
+            notice.give()
+        return _contained(step([*tensors, *others]), container)
+
+    return run
+
+
+def _with_signs(checked: Request, operands: Sequence[Tensor], found: Trace, known: int) -> Ready:
+    """A view such as `z.conj().imag` shows the negatives of what its memory holds. Kernels get a copy that does not."""
+    signature, container, count = checked.signature, found.container, len(operands)
+    operands = [x.resolve_neg() for x in operands]
+    checked = replace(checked, operands=matrices(signature, operands), options=replace(checked.options, out=None))
+    found = replace(found, inputs=tuple(x.resolve_neg() for x in found.inputs), container=list)
+    ready = _make_ready(checked, operands, found, known)
+
+    def run(tensors: Sequence[Tensor], _: list[int], out: Any) -> Any:
+        outs = () if out is None else (out,) if isinstance(out, Tensor) else out
+        _outs.check_memory(signature, tensors[:count], outs)
+        tensors = [x.resolve_neg() for x in tensors[: count + known]]
+        results = ready(tensors, [x.data_ptr() for x in tensors], None)
+        return _contained(_outs.deliver(results, outs) if outs else results, container)
+
+    return run
+
+
 def _contained(results: Sequence[Tensor], container: Any) -> Any:
     return results[0] if container is None else container(results)
 
 
-def _needs_gradient(checked: Request, found: Trace | None) -> bool:
+def needs_gradient(checked: Request, found: Trace | None) -> bool:
     read = [found.inputs[node.args[0]] for node in found.program.nodes if node.kind == "input"] if found else []
+    if found and found.own_gradient:  # an autograd.Function may give a gradient to what it never read
+        read = list(found.inputs)
     tensors = (*checked.operands, *read, *(out for out in checked.outs if out is not None))
     if in_forward_ad() and any(torch.autograd.forward_ad.unpack_dual(t).tangent is not None for t in tensors):
         raise NotImplementedError("Forward-mode gradients are not supported. Use backward().")
@@ -178,36 +237,50 @@ def _needs_gradient(checked: Request, found: Trace | None) -> bool:
     return needed
 
 
-def _multiplier(**options: Any) -> _autograd.Multiply:
-    def multiply(a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-        with no_autocast():
-            result: Tensor = call(MATMUL, (a, b), None, (), None, {"out_dtype": dtype, **options})
-        return result
-
-    return multiply
+def _multiplier(backend: str | None) -> Multiply:
+    """For the backward's products, which have other shapes than `config` was meant for."""
+    options = {} if backend is None else {"backend": backend}
+    return lambda a, b: call(MATMUL, (a, b), None, (), None, options)
 
 
-def _multipliers(checked: Request) -> tuple[_autograd.Multiply, _autograd.Multiply]:
-    """For the product itself, and for those of its backward, which have other shapes than `config` was meant for."""
-    backend = checked.options.backend
-    return _multiplier(backend=backend, config=checked.options.config), _multiplier(backend=backend)
+def _bare_product(checked: Request) -> Tensor:
+    """`acc` as it is held, with its gradient."""
+    signature, options = MATMUL if len(checked.operands) == 2 else MM_PLUS_MM, checked.options
+    given = {"out_dtype": held(checked.dtype), "backend": options.backend, "config": options.config}
+    with no_autocast():
+        acc: Tensor = call(signature, checked.operands, None, (), None, given)
+    return acc.reshape(checked.shape)
 
 
-def _with_gradient(checked: Request, found: Trace) -> Any:
-    computed = [node for node in found.program.nodes if node.kind not in (*VIEWS, "acc", "input") and node.line]
-    if computed:
-        _warn.Notice([Unfused(node.name, node.line, "the call needs gradients") for node in computed]).give()
-    return _contained(_autograd.differentiable(checked, found, *_multipliers(checked)), found.container)
+def untraced(found: Trace) -> list[Unfused]:
+    """What is left to PyTorch because of `found.obstacle`."""
+    calls = dict.fromkeys(
+        (node.name, node.line) for node in found.program.nodes if node.kind not in VIEWS and node.line
+    )
+    reason = f"the epilogue's backward cannot be traced ({found.obstacle})"
+    return [Unfused(name, line, reason) for name, line in calls]
+
+
+def _in_pytorch(checked: Request, found: Trace) -> Any:
+    if unfused := untraced(found):
+        _warn.Notice(unfused).give()
+    acc, program = _bare_product(checked), found.program
+    with torch.set_grad_enabled(not found.own_gradient):
+        results = finish(program, range(1, len(program.nodes)), {0: acc}, found.inputs, found.numbers, checked.device)
+    return _contained(
+        with_own_gradient(checked, found, acc, results) if found.own_gradient else results, found.container
+    )
 
 
 def _with_values(checked: Request, captured: Sequence[Tensor], needs: NeedsValues) -> Any:
     """An epilogue whose shapes depend on its values is traced as it runs, after the bare product."""
     _warn.Notice([Unfused(needs.name, needs.line, "its result's shape is not known until it runs")]).give()
-    _needs_gradient(checked, None)
-    values = {0: _autograd.product(checked, held(checked.dtype), *_multipliers(checked))}
+    needs_gradient(checked, None)
+    values = {0: (acc := _bare_product(checked))}
     found = traced(checked, captured, values=values, evaluate=reference.evaluate)
-    _needs_gradient(checked, found)
-    results = finish(found.program, (), values, found.inputs, found.numbers, checked.device)
+    results: Sequence[Tensor] = finish(found.program, (), values, found.inputs, found.numbers, checked.device)
+    if needs_gradient(checked, found) and found.own_gradient:
+        results = with_own_gradient(checked, found, acc, results)
     _outs.check_fit(checked, [(tuple(result.shape), result.dtype) for result in results])
     if checked.outs:
         _outs.check_memory(checked.signature, checked.operands, checked.outs)

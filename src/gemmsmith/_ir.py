@@ -106,6 +106,22 @@ class Program:
     outputs: tuple[int, ...]
 
 
+ACC = -1  # in `Joint.targets`
+
+
+@dataclass(frozen=True)
+class Joint:
+    """An epilogue and its backward, as one program. The outputs are the user's, and then a gradient for each target."""
+
+    program: Program
+    numbers: int  # how many it has
+    boundary: int  # the backward's first node
+    seeds: tuple[int | None, ...]  # for each output of the user's, the input slot of its gradient, if it has one
+    targets: tuple[int, ...]  # ACC, or the slot of an input
+    # Differentiating the backward's nodes would be wrong: they do not show where the user's function stops a gradient.
+    once: bool
+
+
 @dataclass(frozen=True, eq=False)
 class Trace:
     """A program, with what it was traced on."""
@@ -116,3 +132,6 @@ class Trace:
     constants: int  # how many of `inputs`, at the end, the epilogue made itself, as by torch.tensor([...])
     container: Any  # None for a lone tensor; otherwise it builds the user's tuple from a list of the outputs
     own_gradient: bool  # part of it ran with gradients off, as in an autograd.Function: replaying it would be wrong
+    joint: Joint | None = None  # if it was asked for, and the backward could be traced
+    joint_numbers: tuple[bool | int | float, ...] = ()
+    obstacle: str | None = None  # why the backward could not be traced

@@ -142,6 +142,11 @@ def is_transformed(argument: Any) -> bool:
     return isinstance(argument, torch.Tensor) and _C._functorch.is_functorch_wrapped_tensor(argument)
 
 
+def is_batched(argument: Any) -> bool:
+    """Whether this is a gradient under `is_grads_batched=True`, which has a vmap of its own."""
+    return isinstance(argument, torch.Tensor) and _C._functorch.is_legacy_batchedtensor(argument)
+
+
 def dispatch_state() -> Guard:
     """A way back to the present dispatch keys. Inside a mode's handler, autograd's are switched off."""
     keys = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
@@ -183,12 +188,14 @@ def function_arguments_swapped(swap: Callable[[Any], Any]) -> Iterator[None]:
     with _swaps_lock:
         if not _swaps:
             base.apply = classmethod(apply)
-        _swaps[thread] = swap
+        outer, _swaps[thread] = _swaps.get(thread), swap
     try:
         yield
     finally:
         with _swaps_lock:
             del _swaps[thread]
+            if outer is not None:
+                _swaps[thread] = outer
             if not _swaps:
                 del base.apply
 

@@ -98,7 +98,8 @@ class Calls(TorchFunctionMode):
         if name == "data":
             return args[0].detach()
         if name in ("register_hook", "retain_grad"):
-            recorder.without_gradient = True  # only the function itself can give these a gradient to see
+            # Only the function itself can give these a gradient to see.
+            recorder.without_gradient, recorder.hook = True, call.origin
             with unobserved():
                 return func(torch.empty_strided((), (), requires_grad=True, device=META), *args[1:])
         if name in ("__getitem__", "__setitem__"):

@@ -57,6 +57,8 @@ class Recorder(StandIns, DispatchMode):
         self.call: Call | None = None
         self.compute: Callable[[int], Any] | None = None  # gives a node's real value, where the product is known
         self.without_gradient = False
+        self.hook: Origin | None = None  # a call that asks to see a gradient
+        self.in_backward = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not isinstance(func, Op):
@@ -66,7 +68,7 @@ class Recorder(StandIns, DispatchMode):
             )
         described = schema(func)
         if self.call is None:
-            self.builder.origin = Origin(described.name, user_line())
+            self.builder.origin = Origin(described.name, None if self.in_backward else user_line())
         if not torch.is_grad_enabled():
             self.without_gradient = True
         with no_function_modes():
@@ -233,6 +235,10 @@ class Recorder(StandIns, DispatchMode):
         value, gate = (self._view(aten.slice.Tensor, (source, dim, at, at + half), {}) for at in (0, half))
         return self._op(aten.mul.Tensor, (value, self._op(aten.sigmoid.default, (gate,), {})), {})
 
+    def _zeros(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Autograd's zeros that have no memory."""
+        return self._op(aten.zeros.default, args, kwargs)
+
     def _batch_norm(self, op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """This op updates its running statistics, though its schema does not say so."""
         bound = schema(op).bind(args, kwargs)
@@ -379,6 +385,7 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
     "glu": Recorder._glu,
     "nan_to_num": Recorder._nan_to_num,
     "native_batch_norm": Recorder._batch_norm,
+    "_efficientzerotensor": Recorder._zeros,
 }
 
 

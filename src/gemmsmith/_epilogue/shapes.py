@@ -27,13 +27,16 @@ def _names(text: str) -> frozenset[str]:
 _POINTWISE = _names("""
     celu elu floor_divide gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu masked_fill mish rsub softplus
     softshrink threshold _prelu_kernel complex polar __lshift__ __rshift__ fill zero copy
+    elu_backward gelu_backward hardshrink_backward hardsigmoid_backward hardswish_backward hardtanh_backward
+    leaky_relu_backward mish_backward softplus_backward softshrink_backward _prelu_kernel_backward
 """)
 # Each size in their results is 0, 1, a size of an input, or one that is given in `_SIZE_PARAMETERS`.
 _SHRINKABLE = _POINTWISE | _names("""
     sum nansum mean prod amax amin aminmax max min argmax argmin all any logsumexp var std var_mean std_mean
     linalg_vector_norm _softmax _log_softmax cumsum cumprod sort flip roll tril triu native_layer_norm
     index index_select embedding gather scatter scatter_add index_put index_add mm bmm addmm mv dot
-    topk nll_loss_forward mse_loss smooth_l1_loss huber_loss
+    topk nll_loss_forward mse_loss smooth_l1_loss huber_loss _softmax_backward_data _log_softmax_backward_data
+    nll_loss_backward mse_loss_backward smooth_l1_loss_backward huber_loss_backward
     empty zeros ones full scalar_tensor new_empty new_zeros new_ones new_full empty_like zeros_like ones_like full_like
 """)
 _SIZE_PARAMETERS = ("size", "normalized_shape", "k")
@@ -99,6 +102,15 @@ def infer(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if name in _DRAWS or name == "log_sigmoid_forward":
         twin = infer(torch.ops.aten.empty_like.default, args[:1], {"dtype": kwargs.get("dtype")})
         return twin if name in _DRAWS else (twin, like(twin))
+    if name in ("slice_backward", "select_backward"):
+        return empty(args[1], args[0].dtype)
+    if name in ("glu_backward", "log_sigmoid_backward", "rrelu_with_noise_backward"):
+        return empty(args[1].shape, args[1].dtype)
+    if name == "embedding_dense_backward":
+        return empty((args[2], args[0].shape[-1]), args[0].dtype)
+    if name == "native_layer_norm_backward":
+        sources = zip((args[1], args[5], args[6]), args[7], strict=True)
+        return tuple(empty(source.shape, source.dtype) if wanted else None for source, wanted in sources)
     if name in ("rand", "randn"):
         return empty(args[0], kwargs.get("dtype") or torch.get_default_dtype())
     if name == "repeat" and len(args[1]) >= args[0].ndim:

@@ -27,6 +27,7 @@ class StandIns:
         self.device = device
         self.inputs = list(known)
         self.constants: list[int] = []  # slots in `inputs`
+        self.differentiates = False  # a stand-in requires a gradient if its tensor does
         self.stopped_by: Exception | None = None  # stands even if the epilogue catches it
         self._slots = {id(tensor): slot for slot, tensor in enumerate(known)}
         self._stand_ins: dict[int, Tensor] = {}
@@ -88,8 +89,14 @@ class StandIns:
                 # With no GPU, a meta tensor is the only way to describe a capture that would be on one.
                 device = self.device if argument.is_meta and self.device != CPU else argument.device
                 node = self.builder.input(slot, tuple(argument.shape), argument.dtype)
-                self._stand_ins[slot] = self.own(shapes.like(argument), node, device, captured=True)
+                made = shapes.like(argument)
+                made.requires_grad = self.differentiates and argument.requires_grad  # vmap forbids requires_grad_()
+                self._stand_ins[slot] = self.own(made, node, device, captured=True)
         return self._stand_ins[slot]
+
+    def leaves(self) -> dict[int, Tensor]:
+        """The stand-ins for captures that require gradients, by slot."""
+        return {slot: tensor for slot, tensor in sorted(self._stand_ins.items()) if tensor.requires_grad}
 
     def constant(self, tensor: Tensor, device: torch.device) -> Tensor:
         """The stand-in for a CPU tensor that the epilogue made from Python data."""

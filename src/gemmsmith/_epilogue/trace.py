@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from gemmsmith._epilogue import shapes
+from gemmsmith._epilogue.backward import Backward
 from gemmsmith._epilogue.builder import Builder, Origin
 from gemmsmith._epilogue.calls import Calls
 from gemmsmith._epilogue.lines import line_at, located, refusal, user_line
@@ -32,6 +34,7 @@ def trace(
     *,
     values: dict[int, Any] | None = None,
     evaluate: Callable[..., None] | None = None,
+    acc_gradient: bool | None = None,
 ) -> Trace:
     """Traces `epilogue(acc + bias, *args)` for a contiguous `acc` of `shape` and `dtype` on `device`.
 
@@ -41,31 +44,47 @@ def trace(
     Raises `NeedsValues` if a shape cannot be known without running an op. To finish then, pass `values={0: product}`,
     with the product as it is held, and the reference back end's `evaluate`. Nodes are then computed as they are
     needed, once each, and on return `values` holds the program's outputs.
+
+    Unless `acc_gradient` is None, the backward is traced too: for each input that requires a gradient, and for `acc`
+    if it is True.
     """
     builder = Builder(tuple(shape), dtype)
-    acc = 0 if bias is None else _add_bias(builder, [id(t) for t in known].index(id(bias)), bias)
-    recorder = None
+    bias_slot = None if bias is None else [id(t) for t in known].index(id(bias))
+    acc = 0 if bias is None or bias_slot is None else _add_bias(builder, bias_slot, bias)
+    recorder, backward = None, None
     outputs, container, own_gradient = [acc], None, False
-    if epilogue is not None:
+    if epilogue is not None or acc_gradient is not None:
         recorder = Recorder(builder, known, device)
         with_gradient = torch.is_grad_enabled()
         # In inference mode, composite ops such as `chunk` and `to` would reach the recorder whole.
         with torch.inference_mode(False), torch.set_grad_enabled(with_gradient):
             if values is not None and evaluate is not None:
                 recorder.compute = _computer(recorder, values, evaluate)
-            outputs, container = _record(recorder, epilogue, acc, args)
-        own_gradient = with_gradient and recorder.without_gradient
+            if acc_gradient is not None:
+                backward = Backward(recorder, acc_gradient, bias_slot)
+            with backward.watching() if backward else nullcontext():
+                tensors, container = _record(recorder, epilogue or _unchanged, acc, args, backward)
+                outputs = [_output(recorder, tensor) for tensor in tensors]
+                own_gradient = with_gradient and recorder.without_gradient
+                if backward:
+                    backward.record(tensors)
 
     met, constants = (recorder.inputs, recorder.constants) if recorder else (known, [])
     order = [slot for slot in range(len(met)) if slot not in constants] + constants
-    program, numbers, positions = builder.finish(outputs, {old: new for new, old in enumerate(order) if old != new})
+    slots = {old: new for new, old in enumerate(order) if old != new}
+    program, numbers, positions = builder.finish(outputs, slots)
     inputs = tuple(met[slot] for slot in order)
     if values is not None and evaluate is not None:
         computed = {new: values[old] for new, old in enumerate(positions) if old in values}
         values.clear()
         values.update(computed)
         evaluate(program, [i for i in range(len(positions)) if i not in computed], values, inputs, numbers, device)
-    return Trace(program, inputs, numbers, len(constants), container, own_gradient)
+    found = Trace(program, inputs, numbers, len(constants), container, own_gradient)
+    return backward.added_to(found, outputs, slots) if backward else found
+
+
+def _unchanged(acc: Tensor) -> Tensor:
+    return acc
 
 
 def is_tracing() -> bool:
@@ -83,13 +102,15 @@ def _add_bias(builder: Builder, slot: int, bias: Tensor) -> int:
     return builder.add("op", (Ref(0), Ref(addend)), shape, dtype, torch.ops.aten.add.Tensor)
 
 
-def _record(recorder: Recorder, epilogue: Callable[..., Any], acc: int, args: tuple[Any, ...]) -> tuple[list[int], Any]:
-    """Runs the epilogue. Returns the nodes of its outputs, and what puts those back in their container."""
+def _record(
+    recorder: Recorder, epilogue: Callable[..., Any], acc: int, args: tuple[Any, ...], backward: Backward | None
+) -> tuple[list[Tensor], Any]:
+    """Runs the epilogue. Returns the stand-ins for its outputs, and what puts those back in their container."""
     calls, product = Calls(recorder), recorder.builder.nodes[0]
     assert product.dtype is not None
     try:
         with only_dispatch_mode(recorder):
-            stand_in = recorder.start(product.shape, product.dtype, acc)
+            stand_in = backward.start(acc) if backward else recorder.start(product.shape, product.dtype, acc)
             with calls:
                 result = epilogue(stand_in, *args)
     except Exception as error:
@@ -113,7 +134,7 @@ def _record(recorder: Recorder, epilogue: Callable[..., Any], acc: int, args: tu
         finally:
             del stopped_by
     tensors, container = _unpack(result, epilogue)
-    return [_output(recorder, recorder.stand_in(tensor)) for tensor in tensors], container
+    return [recorder.stand_in(tensor) for tensor in tensors], container
 
 
 def _unpack(result: Any, epilogue: Callable[..., Any]) -> tuple[Sequence[Tensor], Any]:
