@@ -120,6 +120,7 @@ class Joint:
     targets: tuple[int, ...]  # ACC, or the slot of an input
     # Differentiating the backward's nodes would be wrong: they do not show where the user's function stops a gradient.
     once: bool
+    saved: tuple[int, ...] | None = None  # the nodes to save, where a compiled graph has promised them already
 
 
 @dataclass(frozen=True, eq=False)

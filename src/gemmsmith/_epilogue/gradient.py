@@ -67,7 +67,7 @@ def forward(joint: Joint) -> Forward:
     builder = _builder(nodes[0].shape, nodes[0].dtype, joint)
     builder.nodes = list(nodes)
     saved = []
-    for node in saving.choose(joint, returned):
+    for node in saving.choose(joint, returned) if joint.saved is None else joint.saved:
         dtype = nodes[node].dtype
         assert dtype is not None
         if nodes[node].kind == "input":
