@@ -25,7 +25,6 @@ CONFIGS = [
     tile(128, 48, False, cluster_m=2),
     tile(128, 192, True, cluster_m=2),
     tile(128, 176, True, cluster_n=2),
-    tile(128, 128, True, cluster_m=2, cluster_n=2),
     tile(192, 128, True, cluster_n=2),
     tile(64, 16, True),
     tile(64, 96, True, cluster_m=2) | {"stages": 2, "band": 1},

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -14,6 +15,7 @@ from gemmsmith._epilogue.scalar import Value, walk
 MAX_PARTS = 8
 MAX_PIECES = 32  # of one stored value
 NO_PATTERN = "its columns meet in no one pattern that a tile can hold"
+NO_ROWS = "it does not keep the product's rows"
 
 
 @dataclass(frozen=True)
@@ -44,108 +46,135 @@ class Piece:
 
     node: int
     count: int
-    column: Index  # in the value
-    position: tuple[Index, ...]  # the same, in the value's own shape
+    position: tuple[Index, ...]
     value: Value
+    grain: tuple[int, int] = (1, 1)  # a reduction's result is one element for so many rows and groups
 
     @cached_property
     def reads(self) -> list[Index]:
-        """The columns of `acc` that it is made of."""
-        return [value.source.column for value in walk([self.value]) if isinstance(value.source, Product)]
+        return reads([self.value])
 
-    def first_group(self, columns: ColumnMap) -> int | None:
-        """The group of its first column, if each of its columns reads the next group and nothing else."""
+
+def reads(values: Iterable[Value]) -> list[Index]:
+    """The columns of `acc` that values are made of."""
+    return [value.source.column for value in walk(values) if isinstance(value.source, Product)]
+
+
+def first_group(columns_read: Sequence[Index], count: int, columns: ColumnMap) -> int | None:
+    """The group that the first of `count` columns reads, if each reads the next group and nothing else."""
+    try:
+        terms = columns.spread(count).terms
+    except Irregular:
+        return None
+    firsts = {columns.locate(read.offset)[0] for read in columns_read} or {0}
+    if len(firsts) > 1 or any(read.terms != terms for read in columns_read):
+        return None
+    (first,) = firsts
+    return first if first % columns.run + min(count, columns.run) <= columns.run else None
+
+
+def pieces(elements: Elements, node: int) -> list[Piece]:
+    """A value, cut at the seams of any `cat`."""
+    shape, rows = elements.program.nodes[node].shape, elements.rows
+    width, left_over = divmod(math.prod(shape), rows)
+    failures = []
+    for order in _orders(shape, rows) if width and not left_over else ():
         try:
-            terms = columns.spread(self.count).terms
+            ordered = unravel(
+                Index.counting("row", rows) * width + Index.counting("column", width), [shape[d] for d in order]
+            )
+            return _at_most(_evaluate(elements, node, width, tuple(ordered[order.index(d)] for d in range(len(shape)))))
         except Irregular:
-            return None
-        firsts = {columns.locate(read.offset)[0] for read in self.reads} or {0}
-        if len(firsts) > 1 or any(read.terms != terms for read in self.reads):
-            return None
-        (first,) = firsts
-        return first if first % columns.run + min(self.count, columns.run) <= columns.run else None
+            continue
+        except Unfusable as unfusable:
+            failures.append(unfusable)
+    raise failures[0] if failures else Unfusable(NO_ROWS)
 
 
-class Cutter:
-    """Cuts the values of one program."""
+def _orders(shape: Sequence[int], rows: int) -> Iterator[tuple[int, ...]]:
+    """Orders of the axes that may put the rows first, as [B, H, T, D] needs B and T."""
+    axes = [axis for axis, size in enumerate(shape) if size > 1]
+    leading = (chosen for count in (1, 2) for chosen in itertools.permutations(axes, count))
+    fronts = [(), *(chosen for chosen in leading if math.prod(shape[axis] for axis in chosen) == rows)]
+    orders = [(*front, *(axis for axis in range(len(shape)) if axis not in front)) for front in fronts]
+    # One that already starts with whole axes of rows is right more often than one that splits an axis.
+    return iter(dict.fromkeys(sorted(orders, key=lambda order: rows not in _running_products(shape, order))))
 
-    def __init__(self, elements: Elements, rows: int, columns: int) -> None:
-        self.elements, self.rows, self.columns = elements, rows, columns
 
-    def pieces(self, node: int) -> list[Piece]:
-        """The value, cut at the seams of any `cat`."""
-        width, left_over = divmod(math.prod(self.elements.program.nodes[node].shape), self.rows)
-        if left_over or not width:
-            raise Unfusable("it does not keep the product's rows")
-        return _at_most(self._evaluate(node, width, Index.counting("column", width)))
+def _running_products(shape: Sequence[int], order: Sequence[int]) -> Iterator[int]:
+    return itertools.accumulate((shape[axis] for axis in order), lambda x, y: x * y, initial=1)
 
-    def maps(self, pieces: list[Piece]) -> list[ColumnMap]:
-        """The patterns worth trying for these pieces, simplest first."""
-        found = [ColumnMap(self.columns, 1)]
-        for piece in pieces:
-            if not piece.reads:
-                continue
-            first = piece.reads[0]
-            apart = math.gcd(*(read.offset - first.offset for read in piece.reads))
-            if first.terms and first.terms[-1].stride > 1:
-                run, period = first.terms[-1].unit, first.terms[-1].stride
-            else:
-                run, period = math.gcd(apart, self.columns), self.columns
-            if period % run == 0 and self.columns % period == 0 and period // run <= MAX_PARTS:
-                found.append(ColumnMap(run, period // run))
-        return list(dict.fromkeys(found))
 
-    def fit(self, piece: Piece, columns: ColumnMap) -> list[Piece]:
-        """The piece, cut further until each part of it follows the map."""
-        return _at_most(self._fit(piece, columns))
-
-    def _fit(self, piece: Piece, columns: ColumnMap) -> Iterator[Piece]:
-        groups, period = self.columns // columns.parts, columns.run * columns.parts
-        if piece.first_group(columns) is not None and piece.count <= groups:
-            yield piece
-            return
-        if len(piece.reads) > 1 or any(
-            read.terms != Index.counting("column", piece.count).terms for read in piece.reads
-        ):
-            raise Unfusable(NO_PATTERN)
-        start = piece.reads[0].offset if piece.reads else 0
-        if start % period or piece.count < period:
-            spans = _cut(piece.count, columns.run - start % columns.run)
-        elif piece.count % period:
-            spans = _cut(piece.count, piece.count - piece.count % period)
-        elif columns.parts > 1:
-            spans = _deal(piece.count, columns)
+def maps(found: Iterable[Piece], columns: int) -> list[ColumnMap]:
+    """The patterns worth trying for these pieces, simplest first."""
+    tried = [ColumnMap(columns, 1)]
+    for piece in found:
+        if not piece.reads:
+            continue
+        first = piece.reads[0]
+        apart = math.gcd(*(read.offset - first.offset for read in piece.reads))
+        if first.terms and first.terms[-1].stride > 1:
+            run, period = first.terms[-1].unit, first.terms[-1].stride
         else:
-            spans = _cut(piece.count, groups)
-        for part in self._divide(piece.node, piece.column, spans):
-            yield from self._fit(part, columns)
+            run, period = math.gcd(apart, columns), columns
+        if period % run == 0 and columns % period == 0 and period // run <= MAX_PARTS:
+            tried.append(ColumnMap(run, period // run))
+    return list(dict.fromkeys(tried))
 
-    def _evaluate(self, node: int, count: int, column: Index) -> Iterator[Piece]:
-        shape, rows = self.elements.program.nodes[node].shape, Index.counting("row", self.rows)
+
+def fit(elements: Elements, piece: Piece, columns: ColumnMap) -> list[Piece]:
+    """The piece, cut further until each part of it follows the map."""
+    return _at_most(_fit(elements, piece, columns))
+
+
+def _fit(elements: Elements, piece: Piece, columns: ColumnMap) -> Iterator[Piece]:
+    groups, period = elements.columns // columns.parts, columns.run * columns.parts
+    if first_group(piece.reads, piece.count, columns) is not None and piece.count <= groups:
+        yield piece
+        return
+    plain = Index.counting("column", piece.count)
+    read = piece.reads[0] if piece.reads else plain
+    if len(read.terms) > 1 and read.terms[0].size > columns.run and read.terms[0].size % columns.run == 0:
+        spans = _deal(piece.count, ColumnMap(columns.run, read.terms[0].size // columns.run))
+    elif len(piece.reads) > 1 or read.terms != plain.terms:
+        raise Unfusable(NO_PATTERN)
+    elif read.offset % period or piece.count < period:
+        spans = _cut(piece.count, columns.run - read.offset % columns.run)
+    elif piece.count % period:
+        spans = _cut(piece.count, piece.count - piece.count % period)
+    elif columns.parts > 1:
+        spans = _deal(piece.count, columns)
+    else:
+        spans = _cut(piece.count, groups)
+    for part in _divide(elements, piece.node, piece.position, spans):
+        yield from _fit(elements, part, columns)
+
+
+def _evaluate(elements: Elements, node: int, count: int, position: tuple[Index, ...]) -> Iterator[Piece]:
+    try:
+        value = elements.at(node, position)
+    except Seam as seam:
+        _, unit, size, _ = seam.digit
+        if unit * size == count:
+            spans = _cut(count, seam.at * unit)
+        else:
+            common = math.gcd(seam.at, size)
+            spans = _deal(count, ColumnMap(unit * common, size // common))
+    else:
+        yield Piece(node, count, position, value)
+        return
+    yield from _divide(elements, node, position, spans)
+
+
+def _divide(
+    elements: Elements, node: int, position: Sequence[Index], spans: list[tuple[int, Index]]
+) -> Iterator[Piece]:
+    for count, span in spans:
         try:
-            position = unravel(rows * (math.prod(shape) // self.rows) + column, shape)
-            value = self.elements.at(node, position, rows, self.columns)
+            within = tuple(index.at_columns(span) for index in position)
         except Irregular:
-            raise Unfusable("it does not keep the product's rows") from None
-        except Seam as seam:
-            _, unit, size, _ = seam.digit
-            if unit * size == count:
-                spans = _cut(count, seam.at * unit)
-            else:
-                common = math.gcd(seam.at, size)
-                spans = _deal(count, ColumnMap(unit * common, size // common))
-        else:
-            yield Piece(node, count, column, position, value)
-            return
-        yield from self._divide(node, column, spans)
-
-    def _divide(self, node: int, column: Index, spans: list[tuple[int, Index]]) -> Iterator[Piece]:
-        for count, span in spans:
-            try:
-                within = column.at_columns(span)
-            except Irregular:
-                raise Unfusable(NO_PATTERN) from None
-            yield from self._evaluate(node, count, within)
+            raise Unfusable(NO_PATTERN) from None
+        yield from _evaluate(elements, node, count, within)
 
 
 def _cut(count: int, at: int) -> list[tuple[int, Index]]:
@@ -159,9 +188,9 @@ def _deal(count: int, columns: ColumnMap) -> list[tuple[int, Index]]:
     return [(each, columns.spread(each) + part * columns.run) for part in range(columns.parts)]
 
 
-def _at_most(pieces: Iterator[Piece]) -> list[Piece]:
+def _at_most(parts: Iterator[Piece]) -> list[Piece]:
     found = []
-    for piece in pieces:
+    for piece in parts:
         found.append(piece)
         if len(found) > MAX_PIECES:
             raise Unfusable(f"it is joined from more than {MAX_PIECES} pieces")

@@ -1,4 +1,4 @@
-"""Follows one element of a value back through views, to the elements of `acc` and of captures that it is made of."""
+"""Follows one element of a value back through views, to the elements of `acc`, captures and reductions that make it."""
 
 from __future__ import annotations
 
@@ -8,15 +8,17 @@ from dataclasses import dataclass
 
 import torch
 
+from gemmsmith._epilogue import reducers
 from gemmsmith._epilogue.index import Index, Irregular, Term, dot, ravel, unravel
 from gemmsmith._epilogue.lower import is_pointwise, lower, operands
-from gemmsmith._epilogue.scalar import Value, leaf
+from gemmsmith._epilogue.scalar import Value, cast, leaf, walk
 from gemmsmith._ir import VIEWS, Node, Number, Program, Ref
 from gemmsmith._problem import Layout
 
 Position = tuple[Index, ...]
 aten = torch.ops.aten
 NUMBER_DTYPES = {float: torch.float32, int: torch.int64, bool: torch.bool}
+MAX_ELEMENTS = 20_000  # followed for one plan; an epilogue that shifts columns again and again doubles them each time
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,9 @@ class Product:
 
 @dataclass(frozen=True)
 class Lookup:
-    """Adds `ids * stride` to an address, where `ids` is a load that is the same along a row."""
+    """Adds `ids * stride` to an address, where `ids` is the same all along a row."""
 
-    ids: Load
+    ids: Value
     size: int
     stride: int
     wraps: bool  # negative ids count from the end
@@ -38,12 +40,25 @@ class Lookup:
 
 @dataclass(frozen=True)
 class Load:
-    """An element of the tensor that holds `node`."""
+    """An element of the tensor that holds `node`. With no node, it is the address itself."""
 
-    node: int
+    node: int | None
     dtype: torch.dtype
     address: Index
     lookup: Lookup | None = None
+
+    def id_loads(self) -> list[Load]:
+        return [
+            value.source for value in walk([self.lookup.ids] if self.lookup else []) if isinstance(value.source, Load)
+        ]
+
+
+@dataclass(frozen=True)
+class Reduced:
+    """An element of a "reduce" node, as its reducer leaves it."""
+
+    node: int
+    position: Position
 
 
 class Unfusable(Exception):
@@ -73,22 +88,33 @@ def _lookup_operands(node: Node) -> tuple[Ref, Ref] | None:
 
 
 def has_rule(node: Node, program: Program) -> bool:
-    return node.kind in (*VIEWS, "acc", "input", "cat") or bool(_lookup_operands(node)) or is_pointwise(node, program)
+    if node.kind in (*VIEWS, "acc", "input", "cat", "reduce", "iota"):
+        return True
+    return bool(_lookup_operands(node)) or is_pointwise(node, program)
+
+
+def value_operands(node: Node, program: Program) -> list[int]:
+    """The operands whose values a node with a rule reads."""
+    pointwise = node.kind in ("op", "item") and node.dtype is not None and not _lookup_operands(node)
+    return [ref.node for ref in operands(node, program)] if pointwise else list(node.refs())
 
 
 class Elements:
-    """Scalar expressions for the elements of a program's values. Equal requests share one expression."""
+    """Scalar expressions for the elements of a program's values, where `acc` is `rows` by `columns`.
 
-    def __init__(self, program: Program, memory: Mapping[int, Layout]) -> None:
-        self.program, self.memory = program, memory
+    Equal requests share one expression.
+    """
+
+    def __init__(self, program: Program, memory: Mapping[int, Layout], rows: int, columns: int) -> None:
+        self.program, self.memory, self.rows, self.columns = program, memory, rows, columns
         self._known: dict[tuple[int, Position], Value] = {}
         self._leaves: dict[object, Value] = {}
+        self._lookups: dict[str, Lookup] = {}  # by the axis that stands for the ids in a position
 
-    def at(self, node: int, position: Position, rows: Index, columns: int) -> Value:
-        """The element at `position`, where `acc` is seen as `rows` of `columns`."""
+    def at(self, node: int, position: Position) -> Value:
         # A stack of generators stands in for recursion, since epilogues may be deeper than Python's stack.
-        stack = [((node, position), self._expand(node, position, rows, columns))]
-        answer: Value | None = None
+        answer = self._known.get((node, position))
+        stack = [] if answer else [((node, position), self._expand(node, position))]
         while stack:
             request, steps = stack[-1]
             try:
@@ -96,31 +122,61 @@ class Elements:
             except StopIteration as done:
                 answer = self._known[request] = done.value
                 stack.pop()
+                if len(self._known) > MAX_ELEMENTS:
+                    raise Unfusable("it is made of too many elements of acc", request[0]) from None
             except Irregular:
                 raise Unfusable("its view does not keep rows and columns apart", request[0]) from None
             else:
                 answer = self._known.get(needed)
                 if answer is None:
-                    stack.append((needed, self._expand(*needed, rows, columns)))
+                    stack.append((needed, self._expand(*needed)))
         assert answer is not None
         return answer
 
-    def _leaf(self, source: Product | Load | Number, dtype: torch.dtype) -> Value:
-        if source not in self._leaves:
-            self._leaves[source] = leaf(source, dtype)
-        return self._leaves[source]
+    def term(self, index: int, position: Position) -> Value:
+        """What one element of its operand adds to a "reduce" node."""
+        node, nodes = self.program.nodes[index], self.program.nodes
+        source, reducer, dims, *ids = node.args
+        shape = nodes[source.node].shape
+        place = ravel([position[dim] for dim in dims], [shape[dim] for dim in dims])
+        chosen = None
+        if ids:
+            kept = tuple(Index() if dim in dims else at for dim, at in enumerate(position))
+            lookup = _by_row(self.at(ids[0].node, kept), shape[dims[0]], wraps=False, node=index)
+            chosen = self._load(None, torch.int32, Index(), lookup)
+        return reducers.enter(reducer, self.at(source.node, position), lambda: self._counted(index, place), chosen)
 
-    def _expand(
-        self, index: int, position: Position, rows: Index, columns: int
-    ) -> Generator[tuple[int, Position], Value, Value]:
+    def _leaf(self, source: Product | Load | Number | Reduced, dtype: torch.dtype) -> Value:
+        if (source, dtype) not in self._leaves:
+            self._leaves[source, dtype] = leaf(source, dtype)
+        return self._leaves[source, dtype]
+
+    def _load(self, node: int | None, dtype: torch.dtype, address: Index, lookup: Lookup | None = None) -> Value:
+        by_id = [term for term in address.terms if term.axis in self._lookups]
+        if by_id:
+            whole = self._lookups[by_id[0].axis]
+            if len(by_id) > 1 or by_id[0].size != whole.size:
+                raise Irregular
+            lookup = Lookup(whole.ids, whole.size, by_id[0].stride, whole.wraps)
+            address = Index(address.offset, address.along("column") + address.along("row"))
+        nominal = dtype if node is None else self.program.nodes[node].dtype
+        assert nominal is not None
+        return self._leaf(Load(node, dtype, address, lookup), nominal)
+
+    def _counted(self, index: int, place: Index) -> Value:
+        if place.last >= 2**31:
+            raise Unfusable("it counts past 2**31", index)
+        return self._load(None, torch.int32, place)
+
+    def _expand(self, index: int, position: Position) -> Generator[tuple[int, Position], Value, Value]:
         nodes = self.program.nodes
         node = nodes[index]
         assert node.dtype is not None
         if memory := self.memory.get(index):
-            return self._leaf(Load(index, memory.dtype, dot(position, memory.strides)), node.dtype)
+            return self._load(index, memory.dtype, dot(position, memory.strides))
         if node.kind == "acc":
-            row, column = divmod(ravel(position, node.shape), columns)
-            if row != rows or column.along("row"):
+            row, column = divmod(ravel(position, node.shape), self.columns)
+            if row != Index.counting("row", self.rows) or column.terms != column.along("column"):
                 raise Unfusable("it moves elements from one row to another")
             return self._leaf(Product(column), node.dtype)
         if node.kind in VIEWS:
@@ -128,14 +184,18 @@ class Elements:
             return (yield source, _through_view(node, nodes[source].shape, position))
         if node.kind == "cat":
             return (yield _through_cat(index, nodes, position))
+        if node.kind == "iota":
+            return cast(self._counted(index, ravel(position, node.shape)), node.dtype)
+        if node.kind == "reduce":
+            folded = self._leaf(Reduced(index, position), reducers.state_dtype(node))
+            return reducers.leave(node, folded)
         if pair := _lookup_operands(node):
             table, ids = (operand.node for operand in pair)
             size, split = nodes[table].shape[0], len(position) - len(nodes[table].shape) + 1
             chosen = yield ids, _broadcast(position[:split], nodes[ids].shape)
-            entry = yield table, (Index.counting("id", size), *position[split:])
-            if load := _looked_up(entry.source, chosen.source, size, wraps=node.op is aten.index.Tensor):
-                return self._leaf(load, node.dtype)
-            raise Unfusable("only a captured table can be indexed, by one captured id for each row", index)
+            axis = f"id{len(self._lookups)}"
+            self._lookups[axis] = _by_row(chosen, size, node.op is aten.index.Tensor, index)
+            return (yield table, (Index.counting(axis, size), *position[split:]))
 
         values: dict[Ref, Value] = {}
         for source in value_operands(node, self.program):
@@ -149,20 +209,12 @@ class Elements:
         return lower(node, operand, self.program)
 
 
-def _looked_up(entry: object, ids: object, size: int, wraps: bool) -> Load | None:
-    if not (isinstance(entry, Load) and isinstance(ids, Load)) or entry.lookup or ids.lookup:
-        return None
-    by_id = entry.address.along("id")
-    if ids.address.along("column") or ids.dtype not in (torch.int32, torch.int64) or any(t.size != size for t in by_id):
-        return None
-    rest = Index(entry.address.offset, entry.address.along("column") + entry.address.along("row"))
-    return Load(entry.node, entry.dtype, rest, Lookup(ids, size, by_id[0].stride if by_id else 0, wraps))
-
-
-def value_operands(node: Node, program: Program) -> list[int]:
-    """The operands whose values a node with a rule reads."""
-    pointwise = node.kind in ("op", "item") and node.dtype is not None and not _lookup_operands(node)
-    return [ref.node for ref in operands(node, program)] if pointwise else list(node.refs())
+def _by_row(ids: Value, size: int, wraps: bool, node: int) -> Lookup:
+    for source in (value.source for value in walk([ids])):
+        varies = isinstance(source, Load) and (source.lookup or source.address.along("column"))
+        if varies or isinstance(source, Product | Reduced) or ids.dtype not in (torch.int32, torch.int64):
+            raise Unfusable("its ids are not integers that come from captures, one for each row", node)
+    return Lookup(ids, size, 1, wraps)
 
 
 def _broadcast(position: Position, shape: Sequence[int]) -> Position:

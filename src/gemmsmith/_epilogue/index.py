@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-Axis = Literal["row", "column", "id"]  # an id picks a row of a table
+Axis = str  # "row", "column", or a name for the ids that pick rows of a table
 
 
 class Irregular(Exception):
@@ -75,6 +75,20 @@ class Index:
 
     def along(self, axis: Axis) -> tuple[Term, ...]:
         return tuple(term for term in self.terms if term.axis == axis)
+
+    def gaps(self, axis: Axis, count: int) -> list[tuple[int, int]]:
+        """The unit and size of each digit, of a number below `count`, that the position does not depend on."""
+        starts = [1, *(term.unit * term.size for term in self.along(axis))]
+        ends = [*(term.unit for term in self.along(axis)), count]
+        return [(start, end // start) for start, end in zip(starts, ends, strict=True) if end > start]
+
+    def lowest_gap(self, axis: Axis, count: int) -> int:
+        """How many neighbouring rows, or columns, share each position."""
+        return next((size for unit, size in self.gaps(axis, count) if unit == 1), 1)
+
+    def image(self) -> Index:
+        """Equal for indices that reach the same set of positions."""
+        return Index.of(self.offset, (Term("", term.stride, term.size, term.stride) for term in self.terms))
 
     def at_columns(self, columns: Index) -> Index:
         """The same position, with `columns` in place of the column number."""

@@ -1,20 +1,25 @@
-"""Decides which part of a program the kernel computes, and which is left to PyTorch, and why."""
+"""Decides which part of a program the kernels compute, and which is left to PyTorch, and why."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 
-from gemmsmith._epilogue.columns import NO_PATTERN, ColumnMap, Cutter, Piece
-from gemmsmith._epilogue.elements import Elements, Load, Unfusable, has_rule, value_operands
-from gemmsmith._epilogue.scalar import walk
+from gemmsmith._epilogue.columns import ColumnMap, Piece
+from gemmsmith._epilogue.decompose import decompose
+from gemmsmith._epilogue.elements import Unfusable, has_rule, value_operands
+from gemmsmith._epilogue.reductions import SPANS_TILES
+from gemmsmith._epilogue.segments import Arrangement, Segment, arrange, loads
 from gemmsmith._ir import VIEWS, Line, Program, held
 from gemmsmith._problem import Layout, Problem, contiguous_strides
+from gemmsmith._torch import schema
 
-NO_RULE = "no kernel computes it"
+__all__ = ["SPANS_TILES", "Plan", "Unfused", "plan"]
+
+PATIENCE = 24  # refusals of one node each; after that, planning gives up half of what is left at a time
 
 
 @dataclass(frozen=True)
@@ -27,24 +32,16 @@ class Unfused:
 
 
 @dataclass(frozen=True)
-class Segment:
-    """The pieces that are computed from groups `first` to `first + count`."""
-
-    first: int
-    count: int
-    pieces: tuple[Piece, ...]
-
-    def loads(self) -> list[Load]:
-        return [value.source for value in walk(p.value for p in self.pieces) if isinstance(value.source, Load)]
-
-
-@dataclass(frozen=True)
 class Plan:
-    """PyTorch computes the head, the kernel the stored values, and PyTorch the tail. Both ends are usually empty."""
+    """PyTorch computes the head, the kernels the stored values, and PyTorch the tail. Both ends are usually empty.
 
-    program: Program
+    The first kernel computes the segments. Where those leave partial results, a second folds them into the finals.
+    """
+
+    program: Program  # decomposed
     columns: ColumnMap
     segments: tuple[Segment, ...]
+    finals: tuple[Piece, ...]
     head: tuple[int, ...]
     loaded: tuple[int, ...]  # inputs, and values of the head
     stored: Mapping[int, torch.dtype]
@@ -54,21 +51,55 @@ class Plan:
 
 
 def plan(program: Program, problem: Problem, inputs: Sequence[Layout]) -> Plan:
-    """Plans a program whose `acc` is not empty."""
-    return _Planner(program, problem.n, inputs).plan()
+    """Plans a program whose `acc` is not empty. An op that fuses only in part is left whole: PyTorch's own is faster."""
+    whole: dict[int, str | None] = {}
+    while True:
+        parts = decompose(program, whole)
+        planner = _Planner(parts.program, problem, inputs)
+        made = planner.plan()
+        broken = [
+            i
+            for i in (*made.head, *made.tail)
+            if (node := parts.program.nodes[i]).op is not program.nodes[parts.origins[i]].op
+            and node.kind not in VIEWS
+            and parts.origins[i] not in whole
+        ]
+        if not broken:
+            planner.reasons |= {i: why for i, origin in enumerate(parts.origins) if (why := whole.get(origin))}
+            return replace(made, unfused=planner.unfused(made), numbers=parts.numbers)
+        for i in broken:
+            whole[parts.origins[i]] = whole.get(parts.origins[i]) or planner.reason(i)
 
 
 class _Planner:
-    def __init__(self, program: Program, columns: int, inputs: Sequence[Layout]) -> None:
-        self.program, self.nodes, self.columns = program, program.nodes, columns
+    def __init__(self, program: Program, problem: Problem, inputs: Sequence[Layout]) -> None:
+        self.program, self.nodes, self.problem = program, program.nodes, problem
         self.memory = {i: inputs[node.args[0]] for i, node in enumerate(self.nodes) if node.kind == "input"}
         self.reasons: dict[int, str] = {}
-        self.from_acc = {0}
+        self.operands: dict[int, list[int]] = {}
+        # Random ops stay together in the tail, so that they draw in the order written.
+        self.random = [i for i, node in enumerate(self.nodes) if node.op is not None and schema(node.op).is_random]
+        # What cannot be computed before the kernel. With no product, that is everything.
+        self.from_acc = {0, *self.random, *(() if problem.pairs else range(len(self.nodes)))}
+        # Values that hold reductions' results and not acc itself, with the size of what was reduced.
+        self.reduced: dict[int, int] = {}
         for i, node in enumerate(self.nodes):
             if not self.from_acc.isdisjoint(node.refs()):
                 self.from_acc.add(i)
             if not has_rule(node, program):
-                self.refuse(i, NO_RULE)
+                self.refuse(i, "no kernel computes it")
+                continue
+            operands = self.operands[i] = value_operands(node, program)
+            if node.kind == "reduce" and i not in self.from_acc:
+                self.refuse(i, "it reduces captures alone")
+            elif node.kind == "reduce" and operands[0] in self.reduced:
+                self.refuse(i, "it reduces the results of another reduction")
+            elif node.kind == "reduce":
+                self.reduced[i] = math.prod(self.nodes[operands[0]].shape)
+            elif math.prod(node.shape) < (size := max((self.reduced.get(j, 0) for j in operands), default=0)):
+                others = [j for j in operands if j in self.from_acc and j not in self.reduced]
+                if not (others and problem.pairs):
+                    self.reduced[i] = size
 
     def refuse(self, index: int, reason: str) -> None:
         """What does not depend on `acc` can run first, and then the kernel loads it like a capture."""
@@ -77,64 +108,67 @@ class _Planner:
         if index not in self.from_acc and node.dtype is not None:
             self.memory[index] = Layout(held(node.dtype), contiguous_strides(node.shape))
 
-    def plan(self) -> Plan:
-        while not (fitted := self.attempt()):
-            pass
-        columns, pieces = fitted
-        spans: dict[tuple[int, int], list[Piece]] = {}
-        for piece in pieces:
-            spans.setdefault((piece.first_group(columns) or 0, piece.count), []).append(piece)
-        segments = tuple(Segment(*span, tuple(members)) for span, members in spans.items())
-
-        stored = {piece.node for piece in pieces}
-        loads = [load for segment in segments for load in segment.loads()]
-        loads += [load.lookup.ids for load in loads if load.lookup]
-        loaded = tuple(sorted({load.node for load in loads}))
-        head = self.needed(loaded, set())
-        tail = self.needed(self.program.outputs, stored)
-        computed = [i for i in sorted({*head, *tail}) if self.nodes[i].kind not in VIEWS]
-        read_by_tail = self.needed((ref for i in computed if i in tail for ref in self.nodes[i].refs()), stored, True)
-        dtypes = {i: self.dtype(i, unrounded=i in read_by_tail) for i in sorted(stored)}
-        return Plan(self.program, columns, segments, head, loaded, dtypes, tail, self.unfused(computed))
-
-    def attempt(self) -> tuple[ColumnMap, list[Piece]] | None:
-        """The pieces of the last values that the kernel can compute, or None after refusing one more node."""
-        cutter = Cutter(
-            Elements(self.program, self.memory), math.prod(self.nodes[0].shape) // self.columns, self.columns
-        )
-        wanted: dict[int, list[Piece]] = {}
-        for index in self.frontier():
+    def arrangement(self) -> Arrangement:
+        attempts = 0
+        while True:
+            early = self.early()
+            wanted = [
+                i for i in self.needed(self.program.outputs, early, True) if i in early and self.is_worth_storing(i)
+            ]
             try:
-                wanted[index] = cutter.pieces(index)
+                return arrange(self.program, self.problem, self.memory, wanted, self.reduced)
             except Unfusable as unfusable:
-                self.refuse(index if unfusable.node is None else unfusable.node, unfusable.reason)
-                return None
+                assert unfusable.node is not None
+                blamed = {unfusable.node}
+                if unfusable.reason == SPANS_TILES:
+                    blamed = self.feeding_back(unfusable.node) & early or blamed
+                attempts += 1
+                if attempts > PATIENCE:
+                    later = [i for i in sorted(early) if self.nodes[i].kind not in ("acc", "input")]
+                    blamed.update(later[len(later) // 2 :])
+                for index in blamed:
+                    self.refuse(index, unfusable.reason)
 
-        misfits = []
-        for columns in cutter.maps([piece for pieces in wanted.values() for piece in pieces]):
-            fitted, failed = [], []
-            for index, pieces in wanted.items():
-                try:
-                    fitted += [part for piece in pieces for part in cutter.fit(piece, columns)]
-                except Unfusable:
-                    failed.append(index)
-            if not failed:
-                return columns, fitted
-            if 0 not in failed:
-                misfits.append(failed)
-        self.refuse(min(misfits, key=len)[-1], NO_PATTERN)
-        return None
-
-    def frontier(self) -> list[int]:
-        """The values made from `acc` that are outputs, or are read by what the kernel cannot compute."""
+    def early(self) -> set[int]:
+        """The values made from `acc` that owe nothing to a refused node."""
         late: set[int] = set()
         for i in sorted(self.from_acc):
-            if i in self.reasons or not late.isdisjoint(value_operands(self.nodes[i], self.program)):
+            if i in self.reasons or not late.isdisjoint(self.operands[i]):
                 late.add(i)
-        early = self.from_acc - late
-        return [i for i in self.needed(self.program.outputs, early, True) if i in early]
+        return self.from_acc - late
 
-    def needed(self, roots: Iterable[int], given: set[int], with_given: bool = False) -> tuple[int, ...]:
+    def is_worth_storing(self, index: int) -> bool:
+        """A view of an input is left as a view."""
+        while self.nodes[index].kind in VIEWS:
+            index = self.nodes[index].args[0].node
+        return self.nodes[index].kind != "input"
+
+    def feeding_back(self, reduction: int) -> set[int]:
+        """The first nodes at which a reduction's result meets full-sized values again."""
+        carrying, found = {reduction}, set()
+        for i in range(reduction, len(self.nodes)):
+            if not carrying.isdisjoint(self.operands.get(i, ())):
+                (carrying if i in self.reduced else found).add(i)
+        return found
+
+    def plan(self) -> Plan:
+        arranged = self.arrangement()
+        pieces = [*(piece for segment in arranged.segments for piece in segment.pieces), *arranged.finals]
+        stored = {piece.node for piece in pieces}
+        read = loads(
+            [*(v for segment in arranged.segments for v in segment.values), *(p.value for p in arranged.finals)]
+        )
+        loaded = sorted({one.node for load in read for one in (load, *load.id_loads()) if one.node is not None})
+        head = self.needed(loaded, ())
+        tail = self.needed((*self.program.outputs, *self.random), {*stored, *loaded})
+        computed = (i for i in tail if self.nodes[i].kind not in VIEWS)
+        read_by_tail = self.needed((ref for i in computed for ref in self.nodes[i].refs()), stored, True)
+        dtypes = {i: self.dtype(i, unrounded=i in read_by_tail) for i in sorted(stored)}
+        return Plan(
+            self.program, arranged.columns, arranged.segments, arranged.finals, head, tuple(loaded), dtypes, tail, ()
+        )
+
+    def needed(self, roots: Iterable[int], given: Collection[int], with_given: bool = False) -> tuple[int, ...]:
         """The roots and what they are computed from, in order, going back no further than `given`."""
         found = set(roots)
         for i in reversed(range(len(self.nodes))):
@@ -147,13 +181,19 @@ class _Planner:
         assert dtype is not None
         return held(dtype) if unrounded else dtype
 
-    def unfused(self, computed: Sequence[int]) -> tuple[Unfused, ...]:
+    def unfused(self, made: Plan) -> tuple[Unfused, ...]:
         """One entry for each call of the user's, however many ops PyTorch made of it."""
         calls: dict[tuple[str, Line | None], str | None] = {}
-        for i in computed:
+        for i in sorted({*made.head, *made.tail}):
             node = self.nodes[i]
-            call = (node.name or node.kind, node.line)
-            calls[call] = calls.get(call) or self.reason(i)
+            if node.kind not in VIEWS:
+                call = (node.name or node.kind, node.line)
+                apart = (
+                    "it does not depend on the product"
+                    if i in self.program.outputs and i not in self.from_acc
+                    else None
+                )
+                calls[call] = calls.get(call) or self.reason(i) or apart
         return tuple(Unfused(name, line, reason) for (name, line), reason in calls.items())
 
     def reason(self, index: int) -> str | None:

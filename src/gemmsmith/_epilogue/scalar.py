@@ -140,6 +140,7 @@ class Value:
 Operand = Value | float
 
 LEAF = Primitive("leaf", None, slots=0)
+FOLD = Primitive("fold", None)  # its operands, combined over a block of elements that its source describes
 CONSTANT = Primitive("constant", None, slots=0)
 RETYPE = Primitive("retype", None, slots=0)  # the same register under another dtype
 SELECT = Primitive("select", torch.where, cuda_integer="{0} ? {1} : {2}")
@@ -283,7 +284,7 @@ def bitcast(x: Value, dtype: torch.dtype) -> Value:
     return Value(BITCAST, (x,), dtype)
 
 
-def walk(outputs: Iterable[Value]) -> list[Value]:
+def walk(outputs: Iterable[Value], into_folds: bool = True) -> list[Value]:
     """Every value that the outputs need, once each, after its operands."""
     done: dict[Value, None] = {}
     pending = [(output, False) for output in reversed(list(outputs))]
@@ -293,7 +294,8 @@ def walk(outputs: Iterable[Value]) -> list[Value]:
             done[value] = None
         elif value not in done:
             pending.append((value, True))
-            pending.extend((operand, False) for operand in reversed(value.args))
+            if into_folds or value.op is not FOLD:
+                pending.extend((operand, False) for operand in reversed(value.args))
     return list(done)
 
 

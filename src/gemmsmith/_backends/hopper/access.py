@@ -12,15 +12,19 @@ import torch
 from gemmsmith._epilogue.columns import Piece
 from gemmsmith._epilogue.elements import Load, Lookup
 from gemmsmith._epilogue.index import Index, Term, dot
-from gemmsmith._epilogue.plan import Plan, Segment
+from gemmsmith._epilogue.plan import Plan
+from gemmsmith._epilogue.segments import Segment, loads
 from gemmsmith._problem import ALIGNMENT, Layout, Problem
 
 STEP_WIDTHS = (64, 32, 16)  # groups in one step of the epilogue
 SWIZZLE_BYTES = 128  # the longest row of a window
 MAX_VECTORS = 8  # each holds registers through the main loop
 MAX_MATRIX_BYTES = 16  # for each group, over all captures staged as matrices
+MAX_SPAN_BYTES = 768  # the same, for all the groups that a reduction joins
 
-Path = Literal["RowVector", "ColumnVector", "Matrix", "Scattered", "BulkOutput", "ShiftedOutput", "ScatteredOutput"]
+Path = Literal[
+    "RowVector", "ColumnVector", "Matrix", "Scattered", "BulkOutput", "ShiftedOutput", "ScatteredOutput", "CoarseOutput"
+]
 
 
 @dataclass(frozen=True)
@@ -28,9 +32,10 @@ class Access:
     """One element of a tensor for each row and group, or two neighbouring ones."""
 
     path: Path
-    node: int
+    node: int | None  # None for positions, which are in no tensor
     dtype: torch.dtype
     address: Index
+    count: int  # of groups
     members: tuple[Load, ...] | tuple[Piece, ...]
     lookup: Lookup | None = None
     widest_step: int = STEP_WIDTHS[0]
@@ -49,8 +54,8 @@ class Traffic:
     writes: tuple[Access, ...]
 
 
-def route(problem: Problem, plan: Plan, layouts: Mapping[int, Layout]) -> tuple[Traffic, ...]:
-    """`layouts` describes each node that the kernel loads or stores."""
+def route(problem: Problem, plan: Plan, layouts: Mapping[int, Layout], joined: int) -> tuple[Traffic, ...]:
+    """`layouts` describes each node that the kernel loads or stores, and reductions join `joined` groups."""
     routed = []
     vectors = matrix_bytes = 0
     for segment in plan.segments:
@@ -58,9 +63,15 @@ def route(problem: Problem, plan: Plan, layouts: Mapping[int, Layout]) -> tuple[
         for access in _reads(problem, segment, layouts):
             vectors += access.path in ("RowVector", "ColumnVector")
             matrix_bytes += access.group_bytes if access.path == "Matrix" else 0
-            full = matrix_bytes > MAX_MATRIX_BYTES if access.path == "Matrix" else vectors > MAX_VECTORS
+            full = (
+                matrix_bytes > min(MAX_MATRIX_BYTES, MAX_SPAN_BYTES / joined)
+                if access.path == "Matrix"
+                else vectors > MAX_VECTORS
+            )
             reads += (
-                [_single("Scattered", load) for load in access.members if isinstance(load, Load)] if full else [access]
+                [_single("Scattered", load, segment) for load in access.members if isinstance(load, Load)]
+                if full
+                else [access]
             )
         routed.append(Traffic(segment, tuple(reads), tuple(_writes(problem, segment, layouts))))
     return tuple(routed)
@@ -75,38 +86,43 @@ def batch_strides(problem: Problem, address: Index) -> tuple[int, int] | None:
     return (row, batch) if plain.terms == terms else None
 
 
-def _single(path: Path, load: Load) -> Access:
-    return Access(path, load.node, load.dtype, load.address, (load,), load.lookup)
+def _single(path: Path, load: Load, segment: Segment) -> Access:
+    return Access(path, load.node, load.dtype, load.address, segment.count, (load,), load.lookup)
 
 
 def _reads(problem: Problem, segment: Segment, layouts: Mapping[int, Layout]) -> list[Access]:
     found, matrices = [], []
-    for load in segment.loads():
+    for load in loads(segment.values):
         if not load.address.along("column"):
-            found.append(_single("RowVector", load))
+            found.append(_single("RowVector", load, segment))
         elif not load.lookup and all(term.unit % problem.m == 0 for term in load.address.along("row")):
-            found.append(_single("ColumnVector", load))
+            found.append(_single("ColumnVector", load, segment))
+        elif load.node is None:
+            found.append(_single("Scattered", load, segment))
         else:
-            matrices.append(_single("Matrix", load))
+            matrices.append(_single("Matrix", load, segment))
     for access in _pair_up(matrices):
-        if step := _vector_step(access, segment, layouts[access.node]):
+        if step := _vector_step(access, segment, layouts):
             found.append(replace(access, widest_step=step))
         else:
-            found += [_single("Scattered", load) for load in access.members if isinstance(load, Load)]
+            found += [_single("Scattered", load, segment) for load in access.members if isinstance(load, Load)]
     return found
 
 
 def _writes(problem: Problem, segment: Segment, layouts: Mapping[int, Layout]) -> list[Access]:
-    singles = []
+    found: list[Access] = []
+    singles: list[Access] = []
     for piece in segment.pieces:
         layout = layouts[piece.node]
-        singles.append(Access("BulkOutput", piece.node, layout.dtype, dot(piece.position, layout.strides), (piece,)))
-    found = []
+        access = Access(
+            "CoarseOutput", piece.node, layout.dtype, dot(piece.position, layout.strides), piece.count, (piece,)
+        )
+        (singles if piece.grain == (1, 1) else found).append(access)
     for access in _pair_up(singles):
         ways, columns = len(access.members), access.address.along("column")
         # The copy engine clips a row only to a whole 16 bytes.
         is_regular = batch_strides(problem, access.address) and segment.count * access.group_bytes % ALIGNMENT == 0
-        if is_regular and (step := _vector_step(access, segment, layouts[access.node])):
+        if is_regular and (step := _vector_step(access, segment, layouts)):
             path: Path = "BulkOutput"
         elif columns == (Term("column", 1, segment.count, ways),) and (step := _dividing(64 // access.group_bytes)):
             path = "ShiftedOutput"
@@ -118,7 +134,7 @@ def _writes(problem: Problem, segment: Segment, layouts: Mapping[int, Layout]) -
 
 def _pair_up(accesses: Sequence[Access]) -> list[Access]:
     """Joins those that take the even and the odd elements of the same rows."""
-    waiting = sorted(accesses, key=lambda access: (access.node, access.address.offset))
+    waiting = sorted(accesses, key=lambda access: (access.node or 0, access.address.offset))
     joined = []
     while waiting:
         access = waiting.pop(0)
@@ -132,14 +148,17 @@ def _pair_up(accesses: Sequence[Access]) -> list[Access]:
     return joined
 
 
-def _vector_step(access: Access, segment: Segment, layout: Layout) -> int:
+def _vector_step(access: Access, segment: Segment, layouts: Mapping[int, Layout]) -> int:
     """The widest step whose rows are each one aligned stretch of memory, or 0."""
     columns = access.address.along("column")
-    if not columns or (columns[0].unit, columns[0].stride) != (1, len(access.members)):
+    if access.node is None or not columns or (columns[0].unit, columns[0].stride) != (1, len(access.members)):
         return 0
     size = access.dtype.itemsize
     jumps = [term.stride * size for term in (*columns[1:], *access.address.along("row"))]
-    jumps += [layout.misalignment + access.address.offset * size, access.lookup.stride * size if access.lookup else 0]
+    jumps += [
+        layouts[access.node].misalignment + access.address.offset * size,
+        access.lookup.stride * size if access.lookup else 0,
+    ]
     if math.gcd(*jumps) % ALIGNMENT:
         return 0
     stretch = columns[0].size if columns[0].size < segment.count else 0

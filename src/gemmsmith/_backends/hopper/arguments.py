@@ -23,6 +23,10 @@ class TensorMap:
     strides: tuple[int, ...]  # of all axes but the first
     box: tuple[int, ...]
 
+    @property
+    def on_cache_lines(self) -> bool:
+        return self.strides[0] % 128 == 0
+
 
 @dataclass
 class Arguments:
@@ -63,7 +67,7 @@ class Arguments:
             ("i64 distances", len(self.distances)),
             ("u32 counts", len(self.counts)),
         ]
-        fields = [*(f"{name}[{size}]" for name, size in arrays if size), "Shape shape"]
+        fields = [f"{name}[{size}]" for name, size in arrays if size] + ["Shape shape"] * bool(self.shape)
         return ["struct Params {", *(f"  {field};" for field in fields), "};"]
 
     @property

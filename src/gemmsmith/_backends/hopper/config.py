@@ -1,20 +1,15 @@
-"""A kernel's tile and pipeline, the rules that they obey, and the use of shared memory that follows from them."""
+"""A kernel's tile and pipeline, and the rules that they obey."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 
-from gemmsmith._backends.hopper.access import STEP_WIDTHS, Access
 from gemmsmith._backends.hopper.task import Task
-from gemmsmith._epilogue.scalar import CARRIER
+from gemmsmith._epilogue.reductions import Fold
 
-SHARED_BYTES = 227 * 1024
-CONSUMER_WARPS = 8
 MAX_ACCUMULATORS = 208  # of a consumer thread's 240 registers
 MAX_STAGES = 16
-UNROLLED_INSTRUCTIONS = 4096  # past this an epilogue loops, to keep its code and its compile time small
 
 
 @dataclass(frozen=True)
@@ -28,7 +23,6 @@ class Config:
     cluster_n: int = 1
     stages: int = 2
     band: int = 8
-    upright: bool = False
     block_k: int = 64
     split_k: int = 1
 
@@ -58,45 +52,9 @@ CHOICES: dict[str, tuple[range | tuple[int, ...], str]] = {
     "cluster_n": ((1, 2), "1 or 2, as blocks share loads in pairs"),
     "stages": (range(2, MAX_STAGES + 1), f"from 2 to {MAX_STAGES}"),
     "band": (range(1, 1025), "from 1 to 1024"),
-    "upright": ((False, True), "True or False"),
     "block_k": ((64,), "64, as a stage holds 128 bytes of each row"),
     "split_k": ((1,), "1, as this back end does not split sums"),
 }
-
-
-@dataclass(frozen=True)
-class Staging:
-    """How the epilogue passes through shared memory. Sizes are in bytes, and `_at` is an offset."""
-
-    step_groups: int
-    store_slots: int  # for each warp
-    load_steps: int
-    unroll: bool
-    store_bytes: int  # of one slot
-    load_bytes: int  # of one step of one warp
-    ring_bytes: int  # of one warp
-    vector_bytes: int  # of one consumer
-    stores_at: int
-
-    @property
-    def loads_at(self) -> int:
-        return self.stores_at + CONSUMER_WARPS * self.store_slots * self.store_bytes
-
-    @property
-    def rings_at(self) -> int:
-        return self.loads_at + CONSUMER_WARPS * self.load_steps * self.load_bytes
-
-    @property
-    def vectors_at(self) -> int:
-        return self.rings_at + CONSUMER_WARPS * self.ring_bytes
-
-    @property
-    def barriers_at(self) -> int:
-        return self.vectors_at + 2 * self.vector_bytes
-
-    @property
-    def shared_bytes(self) -> int:
-        return self.barriers_at + 16 * MAX_STAGES
 
 
 def conflict(config: Config, task: Task) -> str | None:
@@ -104,6 +62,13 @@ def conflict(config: Config, task: Task) -> str | None:
     parts = task.plan.columns.parts
     if config.block_n % (16 * parts):
         return f"block_n must be a multiple of {16 * parts}: {parts} parts of acc meet, and each takes a multiple of 16"
+    for fold in task.folds:
+        if not fold.fits(config.block_n // parts):
+            return f"block_n={config.block_n} would cut through a reduction over {fold.groups * parts} columns"
+        if fold.rows > 64 and (config.block_m, config.pingpong) != (128, False):
+            return f"a reduction over {fold.rows} rows needs block_m=128 and pingpong=False"
+    if config.cluster > 2:
+        return "cluster_m and cluster_n cannot both be 2: larger clusters leave multiprocessors idle"
     if config.consumer_rows % 64:
         return f"block_m={config.block_m} needs pingpong=True: two warpgroups cannot each take whole slabs of 64 rows"
     if config.accumulators > MAX_ACCUMULATORS:
@@ -118,49 +83,9 @@ def tile_groups(config: Config, task: Task) -> int:
     return config.block_n // task.plan.columns.parts
 
 
-def window_bytes(access: Access, step_groups: int) -> int:
-    return 16 * step_groups * access.group_bytes
-
-
-def vector_bytes(access: Access, config: Config, task: Task) -> int:
-    length = config.consumer_rows if access.path == "RowVector" else tile_groups(config, task)
-    return length * CARRIER[access.dtype].itemsize
-
-
-def stagings(config: Config, task: Task) -> Iterator[Staging]:
-    """The ways that fit beside the config's stages, best first."""
-    groups = tile_groups(config, task)
-    matrices = task.by_path("Matrix")
-    widest = min(access.widest_step for access in task.reads + task.writes)
-    vectors = sum(vector_bytes(access, config, task) for access in task.by_path("RowVector", "ColumnVector"))
-    instructions = sum(slots for slots, _ in task.arithmetic) + 8 * len(task.by_path("Scattered"))
-    unroll = instructions * config.accumulators / task.plan.columns.parts <= UNROLLED_INSTRUCTIONS
-    widths = [width for width in STEP_WIDTHS if width <= widest and groups % width == 0]
-    widths = [width for width in widths if _has_registers(config, task, width, unroll)] or widths[-1:]
-    for width in widths:
-        steps = config.consumer_rows // 64 * groups // width
-        for slots, ahead in ((4, 4), (3, 4), (2, 4), (2, 3), (2, 2)):
-            loads = sum(window_bytes(access, width) for access in matrices)
-            staging = Staging(
-                width,
-                slots,
-                min(ahead, steps),
-                unroll,
-                max((window_bytes(access, width) for access in task.by_path("BulkOutput", "ScatteredOutput")), default=0),
-                loads,
-                sum(2 * window_bytes(access, width) for access in task.by_path("ShiftedOutput")),
-                vectors,
-                config.stages * config.stage_bytes,
-            )
-            if staging.shared_bytes <= SHARED_BYTES:
-                yield staging
-
-
-def _has_registers(config: Config, task: Task, step_groups: int, unroll: bool) -> bool:
-    """A guess. The compiler has the last word."""
-    per_element = sum(access.group_bytes for access in task.reads + task.writes if access.path != "RowVector") / 4
-    per_element += 0 if unroll else task.plan.columns.parts
-    return config.accumulators + per_element * step_groups / 2 + task.live_values <= 224
+def fold_rows(fold: Fold) -> int:
+    """A block that is a whole product high is padded to a power of two."""
+    return 1 << (fold.rows - 1).bit_length()
 
 
 def boxes(config: Config, task: Task) -> tuple[int, int]:

@@ -1,116 +1,178 @@
-"""Writes the C++ for a plan: where each capture and output lies, and the arithmetic between them."""
+"""Writes the C++ for a plan's segments: where each capture and output lies, and the arithmetic between them."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+import torch
 
 from gemmsmith._backends.hopper.access import Access, Traffic, batch_strides
+from gemmsmith._backends.hopper.addresses import Addresses
 from gemmsmith._backends.hopper.arguments import Arguments, TensorMap
-from gemmsmith._backends.hopper.config import Config, Staging, vector_bytes, window_bytes
-from gemmsmith._backends.hopper.expression import STORAGE, statements
+from gemmsmith._backends.hopper.config import Config, fold_rows, tile_groups
+from gemmsmith._backends.hopper.expression import STORAGE, carried, statements
+from gemmsmith._backends.hopper.partials import Buffer, Digit
+from gemmsmith._backends.hopper.staging import Staging, vector_bytes, window_bytes
 from gemmsmith._backends.hopper.task import Task
 from gemmsmith._epilogue.columns import Piece
-from gemmsmith._epilogue.elements import Load, Lookup, Product
+from gemmsmith._epilogue.elements import Product
 from gemmsmith._epilogue.index import Index
-from gemmsmith._epilogue.scalar import Value
+from gemmsmith._epilogue.reductions import Fold, Spread, folds
+from gemmsmith._epilogue.scalar import FOLD, Value, accuracies, walk
 from gemmsmith._ir import Number
 from gemmsmith._problem import ALIGNMENT
 
+Assignment = tuple[str, Value, torch.dtype]  # where a value goes, and the dtype that it has there
 
-def _indent(lines: Iterable[str]) -> list[str]:
+
+def indent(lines: Iterable[str]) -> list[str]:
     return [f"  {line}" if line else line for line in lines]
 
 
+def _loop(header: str, body: Iterable[str]) -> list[str]:
+    return ["#pragma unroll", f"for ({header}) {{", *indent(body), "}"]
+
+
 class EpilogueWriter:
-    def __init__(self, task: Task, config: Config, staging: Staging, arguments: Arguments) -> None:
-        self.task, self.config, self.staging, self.arguments = task, config, staging, arguments
-        self.tensors = {node: len(task.operands.sides) + place for place, node in enumerate(task.layouts)}
+    def __init__(
+        self, task: Task, config: Config, staging: Staging, buffers: dict[int, Buffer], arguments: Arguments
+    ) -> None:
+        self.task, self.config, self.staging, self.buffers, self.arguments = task, config, staging, buffers, arguments
+        self.addresses = Addresses(task, arguments)
         self.places: list[str] = []
-        self.captures: dict[str, str] = {}  # each member's type
-        self.outputs = 0
+        self.members: dict[str, str] = {}  # each one's type
+        self.names: dict[str, int] = {}
         # The swizzle wants each window aligned to its size, so the largest come first.
         self.offsets: dict[int, int] = {}
-        end = 0
-        for access in sorted(task.by_path("Matrix"), key=lambda access: -access.group_bytes):
-            self.offsets[id(access)], end = end, end + window_bytes(access, staging.step_groups)
-        end = 0
-        for access in task.by_path("ShiftedOutput"):
-            self.offsets[id(access)], end = end, end + 2 * window_bytes(access, staging.step_groups)
-        end = 0
-        for access in task.by_path("RowVector", "ColumnVector"):
-            self.offsets[id(access)], end = end, end + vector_bytes(access, config, task)
+        for paths in (("Matrix",), ("ShiftedOutput",), ("RowVector", "ColumnVector")):
+            end = 0
+            for access in sorted(task.by_path(*paths), key=lambda access: -access.group_bytes):
+                self.offsets[id(access)] = end
+                window = window_bytes(access, staging.step_groups)
+                end += {"Matrix": window, "ShiftedOutput": 2 * window}.get(access.path) or vector_bytes(
+                    access, config, task
+                )
 
     def write(self) -> list[str]:
-        step = [line for traffic in self.task.traffic for line in self.segment(traffic)]
-        visits = "".join(f" visit({name});" for name in self.captures)
+        body = [line for traffic in self.task.traffic for line in self.segment(traffic)]
+        visits = "".join(f" visit({name});" for name in self.members if name.startswith("capture"))
         members = [
-            *(f"{kind} {name};" for name, kind in self.captures.items()),
+            *(f"{kind} {name};" for name, kind in self.members.items()),
             f"DEVICE void captures(auto visit) {{{visits} }}",
             "",
-            "DEVICE void step(const Params& p, Step step, Thread& thread, const Parts& acc) {",
-            *_indent(step),
+            "DEVICE void span(const Params& p, Step first_step, Thread& thread, const Parts& acc) {",
+            *indent(body),
             "}",
         ]
-        return [*self.places, "struct Epilogue {", *_indent(members), "};"]
+        return [*self.places, "struct Epilogue {", *indent(members), "};"]
+
+    def name(self, stem: str) -> str:
+        self.names[stem] = self.names.get(stem, -1) + 1
+        return f"{stem}{self.names[stem]}"
 
     def segment(self, traffic: Traffic) -> list[str]:
+        """One pass over the span for each depth of folds, and a last one that stores."""
         segment = traffic.segment
         whole = segment.count == self.task.operands.groups
         span = ("0" if whole else self.arguments.count(segment.first), self.arguments.count(segment.count))
-        captures = [self.capture(access, span) for access in traffic.reads]
-        outputs = [self.output(access, span) for access in traffic.writes]
-        elements = {
-            member: f"{name}.values[{way}][e]"
-            for name, access in zip(
-                captures + [name for name, _ in outputs], traffic.reads + traffic.writes, strict=True
-            )
-            for way, member in enumerate(access.members)
-        }
+        spelled: dict[object, str] = {}
+        fetched: dict[object, str] = {}
+        for access in traffic.reads:
+            name = self.capture(access, span)
+            for way, load in enumerate(access.members):
+                spelled[load], fetched[load] = f"{name}.values[{way}][e]", name
+
+        results: list[Assignment] = []
+        before, after = [], []
+        for access in traffic.writes:
+            name, kind = self.output(access, span)
+            results += [
+                (f"{name}.values[{way}][e]", piece.value, access.dtype)
+                for way, piece in enumerate(access.members)
+                if isinstance(piece, Piece)
+            ]
+            before.append(f"{kind} {name};")
+            after.append(f"{name}.store(p, step, thread);")
+        for spread in segment.spreads:
+            name = self.partial(spread, segment.first, span)
+            results += [(f"{name}.values[{way}][e]", term, term.dtype) for way, term in enumerate(spread.terms)]
+            after.append(f"{name}.store(p, step, thread);")
+        needs = accuracies([value for _, value, _ in results], [dtype for _, _, dtype in results], self.task.fast_math)
 
         def spell(leaf: Value) -> str:
-            source = leaf.source
-            if isinstance(source, Product):
-                return f"acc[{self.task.plan.columns.locate(source.column.offset)[1]}][e]"
-            if isinstance(source, Number):
-                return self.arguments.number(source)
-            assert isinstance(source, Load | Piece)
-            return elements[source]
+            if isinstance(leaf.source, Product):
+                return f"acc[s][{self.task.plan.columns.locate(leaf.source.column.offset)[1]}][e]"
+            if isinstance(leaf.source, Number):
+                return self.arguments.number(leaf.source)
+            return spelled[leaf if leaf.op is FOLD else leaf.source]
 
-        stored = [self.task.layouts[piece.node].dtype for piece in segment.pieces]
-        arithmetic, results = statements([piece.value for piece in segment.pieces], spell, stored, self.task.fast_math)
-        arithmetic += [f"{elements[piece]} = {result};" for piece, result in zip(segment.pieces, results, strict=True)]
-        lines = [
-            *(f"{name}.fetch(p, step, thread);" for name in captures),
-            *(f"{kind} {name};" for name, kind in outputs),
-            "#pragma unroll",
-            "for (int e = 0; e < ELEMENTS; ++e) {",
-            *_indent(arithmetic),
-            "}",
-            *(f"{name}.store(p, step, thread);" for name, _ in outputs),
-        ]
-        return lines if whole else [f"if (step.overlaps({span[0]}, {span[1]})) {{", *_indent(lines), "}"]
+        def one_pass(assignments: Sequence[Assignment], before: list[str], after: list[str]) -> list[str]:
+            targets, values, dtypes = zip(*assignments, strict=True)
+            lines, computed = statements(values, spell, dtypes, self.task.fast_math, needs)
+            used = dict.fromkeys(fetched[v.source] for v in walk(values, into_folds=False) if v.source in fetched)
+            lines += [f"{target} = {text};" for target, text in zip(targets, computed, strict=True)]
+            fetches = [f"{name}.fetch(p, step, thread);" for name in used]
+            elements = _loop("int e = 0; e < ELEMENTS; ++e", lines)
+            return _loop(
+                "int s = 0; s < SPAN; ++s",
+                ["const Step step = first_step.after(s);", *fetches, *before, *elements, *after],
+            )
+
+        lines: list[str] = []
+        waiting = folds(segment.values)
+        while waiting:
+            ready = {fold: self.name("fold") for fold in waiting if all(other in spelled for other in folds(fold.args))}
+            terms = [
+                (f"{name}.values[{way}][e]", term, fold.dtype)
+                for fold, name in ready.items()
+                for way, term in enumerate(fold.args)
+            ]
+            lines += [
+                line for fold, name in ready.items() for line in (f"{self.fold(fold)} {name};", f"{name}.start();")
+            ]
+            lines += one_pass(
+                terms, [], [f"{name}.add(p, step, s, thread.lane, {', '.join(span)});" for name in ready.values()]
+            )
+            lines += [f"{name}.finish(thread);" for name in ready.values()]
+            spelled |= {fold: f"{name}.result(s, thread.lane, e)" for fold, name in ready.items()}
+            waiting = [fold for fold in waiting if fold not in ready]
+        lines += one_pass(results, before, after)
+        if whole or segment.spreads:  # a partial result is written when its block ends, which may be past the segment
+            return lines
+        return [f"if (first_step.span_overlaps({', '.join(span)})) {{", *indent(lines), "}"]
+
+    def fold(self, value: Value) -> str:
+        fold = value.source
+        assert isinstance(fold, Fold)
+        groups = tile_groups(self.config, self.task) if fold.ends_at else fold.groups
+        sizes = f"{len(value.args)}, {fold_rows(fold)}, {groups}, SPAN, {str(bool(fold.ends_at)).lower()}"
+        return f"Fold<{fold.combiner}<{carried(value.dtype)}>, {sizes}>"
 
     def capture(self, access: Access, span: tuple[str, str]) -> str:
-        name = f"capture{len(self.captures)}"
-        place = self.place(name, access, span)
+        name = self.name("capture")
         at = f", {self.offsets[id(access)]}" if id(access) in self.offsets else ""
-        self.captures[name] = f"{access.path}<{place}{at}>"
+        self.members[name] = f"{access.path}<{self.place_of(name, access, span)}{at}>"
         return name
 
     def output(self, access: Access, span: tuple[str, str]) -> tuple[str, str]:
-        name = f"output{self.outputs}"
-        self.outputs += 1
-        place = self.place(name, access, span)
-        if access.path == "ShiftedOutput":
-            return name, f"{access.path}<{place}, {self.offsets[id(access)]}>"
-        if access.path != "BulkOutput":
-            return name, f"{access.path}<{place}>"
+        name = self.name("output")
+        details = [self.place_of(name, access, span)]
+        if access.path == "BulkOutput":
+            details.append(str(self.tensor_map(access)))
+        elif access.path == "ShiftedOutput":
+            details.append(str(self.offsets[id(access)]))
+        elif access.path == "CoarseOutput":
+            assert isinstance(access.members[0], Piece)
+            details += map(str, access.members[0].grain)
+        return name, f"{access.path}<{', '.join(details)}>"
+
+    def tensor_map(self, access: Access) -> int:
         problem, size, ways = self.task.problem, access.dtype.itemsize, len(access.members)
         strides = batch_strides(problem, access.address)
-        assert strides is not None
+        assert strides is not None and access.node is not None
         self.arguments.maps.append(
             TensorMap(
-                self.tensors[access.node],
+                self.addresses.tensors[access.node],
                 access.address.offset * size,
                 size,
                 (Index(0, access.address.along("column")).last + ways, problem.m, problem.batches),
@@ -118,45 +180,52 @@ class EpilogueWriter:
                 (self.staging.step_groups * ways, 16, 1),
             )
         )
-        return name, f"{access.path}<{place}, {len(self.arguments.maps) - 1}>"
+        return len(self.arguments.maps) - 1
 
-    def place(self, member: str, access: Access, span: tuple[str, str]) -> str:
+    def partial(self, spread: Spread, first: int, span: tuple[str, str]) -> str:
+        name, buffer, arguments = self.name("partial"), self.buffers[spread.node], self.arguments
+        chunks, element = buffer.writers[first, spread], STORAGE[buffer.dtype]
+        row = self.addresses.scratch(list(self.buffers).index(spread.node), element)
+        row += f" + {arguments.distance(chunks.first * buffer.size + spread.key.offset)}"
+        row += self.addresses.digits("r", spread.key.along("row"), self.task.problem.rows)
+        column, stride = self.addresses.column(spread.key, spread.count), buffer.size
+        for digit in chunks.digits:
+            term = f" + {self.digit(digit)} * {arguments.distance(stride)}"
+            row, column = (row + term, column) if digit.axis == "row" else (row, column + term)
+            stride *= digit.size
+        place = self.place(name, buffer.dtype, len(spread.terms), span, row, column)
+        sizes = f"{chunks.rows}, {chunks.groups}, {str(chunks.clipped).lower()}"
+        self.members[name] = f"PartialOutput<{place}, {buffer.combiner}<{element}>, {sizes}>"
+        return name
+
+    def digit(self, digit: Digit) -> str:
+        if digit.axis == "row":
+            assert digit.period is not None
+
+            whole = digit.period == self.task.problem.rows
+            unit = digit.unit if digit.unit <= 16 else self.arguments.count(digit.unit)
+            return f"r / {unit}" if whole else f"r % {self.arguments.count(digit.period)} / {unit}"
+        number = f"(x + {self.arguments.count(digit.lead)})" if digit.lead else "x"
+        return f"{number} % {digit.period} / {digit.unit}" if digit.period else f"{number} / {digit.unit}"
+
+    def place_of(self, member: str, access: Access, span: tuple[str, str]) -> str:
+        row, column = (
+            self.addresses.row(access.node, access.address, access.lookup),
+            self.addresses.column(access.address, access.count),
+        )
+        return self.place(member, access.dtype, len(access.members), span, row, column)
+
+    def place(self, member: str, dtype: torch.dtype, ways: int, span: tuple[str, str], row: str, column: str) -> str:
         name = member.capitalize()
-        row = self.row(access.node, access.address, access.lookup)
         self.places += [
             f"struct {name} {{",
-            f"  using Type = {STORAGE[access.dtype]};",
-            f"  static constexpr int WAYS = {len(access.members)};",
+            f"  using Type = {STORAGE[dtype]};",
+            f"  static constexpr int WAYS = {ways};",
             f"  DEVICE static int first(const Params& p) {{ return {span[0]}; }}",
             f"  DEVICE static int count(const Params& p) {{ return {span[1]}; }}",
-            f"  DEVICE static Type* row(const Params& p, u32 r) {{ return {row}; }}",
-            f"  DEVICE static i64 column(const Params& p, u32 x) {{ return {self.column(access)}; }}",
+            f"  DEVICE static auto row(const Params& p, u32 r) {{ return {row}; }}",
+            f"  DEVICE static i64 column(const Params& p, u32 x) {{ return {column}; }}",
             "};",
             "",
         ]
         return name
-
-    def row(self, node: int, address: Index, lookup: Lookup | None = None) -> str:
-        """Sizes along rows are arguments, so that a new row count needs no new kernel."""
-        arguments, rows = self.arguments, self.task.problem.m * self.task.problem.batches
-        parts = [f"({STORAGE[self.task.layouts[node].dtype]}*)p.tensors[{self.tensors[node]}]"]
-        if address.offset:
-            parts.append(arguments.distance(address.offset))
-        for _, unit, size, stride in address.along("row"):
-            digit = "r" + (f" / {arguments.count(unit)}" if unit > 1 else "")
-            digit += f" % {arguments.count(size)}" if unit * size < rows else ""
-            parts.append(f"{digit} * {arguments.distance(stride)}")
-        if lookup:
-            chosen = f"*({self.row(lookup.ids.node, lookup.ids.address)})"
-            checked = f"table_row<{str(lookup.wraps).lower()}>({chosen}, {arguments.distance(lookup.size)})"
-            parts.append(f"{checked} * {arguments.distance(lookup.stride)}")
-        return " + ".join(parts)
-
-    def column(self, access: Access) -> str:
-        """Sizes within a row, such as a head's, are constants: they are divided by at every step."""
-        (count,) = {t.segment.count for t in self.task.traffic if any(access is a for a in t.reads + t.writes)}
-        parts = []
-        for _, unit, size, stride in access.address.along("column"):
-            digit = "x" + (f" / {unit}" if unit > 1 else "") + (f" % {size}" if unit * size < count else "")
-            parts.append(digit if stride == 1 else f"{digit} * {self.arguments.distance(stride)}")
-        return " + ".join(parts) or "0"

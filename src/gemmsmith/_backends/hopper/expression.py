@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
 
 import torch
@@ -39,25 +39,32 @@ def carried(dtype: torch.dtype) -> str:
 
 
 def statements(
-    outputs: Sequence[Value], spell_leaf: Callable[[Value], str], stored: Sequence[torch.dtype], fast_math: bool
+    outputs: Sequence[Value],
+    spell_leaf: Callable[[Value], str],
+    stored: Sequence[torch.dtype],
+    fast_math: bool,
+    needs: Mapping[Value, Accuracy] | None = None,
 ) -> tuple[list[str], list[str]]:
     """Lines that compute the outputs, and an expression for each: of its carried type, and ready for `narrow`.
 
-    `spell_leaf` gives a leaf in its carried type. Variables are named v0, v1 and so on.
+    `spell_leaf` gives a leaf, or a fold, in its carried type. Variables are named v0, v1 and so on. `needs` is for a value
+    that is computed in several passes, and must be the same in each.
     """
     outputs = [_before_store(output, dtype) for output, dtype in zip(outputs, stored, strict=True)]
     lines: list[str] = []
     names: dict[Value, str] = {}
     variables: dict[tuple[str, str], str] = {}
     cited = None
-    for value, accuracy in scalar.accuracies(outputs, stored, fast_math).items():
+    needs = needs or scalar.accuracies(outputs, stored, fast_math)
+    for value in scalar.walk(outputs, into_folds=False):
         if value.op is scalar.RETYPE:
             names[value] = names[value.args[0]]
             continue
         if value.op is scalar.CONSTANT:
             names[value] = _constant(value)
             continue
-        text = spell_leaf(value) if value.op is scalar.LEAF else _spell(value, [names[x] for x in value.args], accuracy)
+        is_given = value.op in (scalar.LEAF, scalar.FOLD)
+        text = spell_leaf(value) if is_given else _spell(value, [names[x] for x in value.args], needs[value])
         key = carried(value.dtype), text
         if key not in variables:
             if value.line is not None and value.line != cited:

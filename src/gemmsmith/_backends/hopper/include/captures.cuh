@@ -101,12 +101,3 @@ struct Scattered : Capture {
     }
   }
 };
-
-// The row of a table that an id names. An id outside the table stops the kernel, as it stops PyTorch's.
-template <bool Wraps>
-DEVICE i64 table_row(i64 id, i64 size) {
-  if (Wraps && id < 0) id += size;
-  if (u64(id) < u64(size)) return id;
-  trap();
-  return 0;
-}

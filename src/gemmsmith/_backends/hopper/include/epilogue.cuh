@@ -1,25 +1,11 @@
 // Walks a warp's share of a tile in steps, and runs the generated epilogue on each.
 #pragma once
 #include "captures.cuh"
-#include "pipeline.cuh"
+#include "fold.cuh"
 #include "store.cuh"
 
-using Parts = float[PARTS][ELEMENTS];
-
-// Registers cannot be indexed. An epilogue too long to unroll finds its step's accumulators by branching.
-template <int First, int Count>
-DEVICE void select_step(int step, const float (&acc)[SLABS][BLOCK_N / 2], Parts& parts) {
-  if constexpr (Count > 1) {
-    if (step < First + Count / 2) select_step<First, Count / 2>(step, acc, parts);
-    else select_step<First + Count / 2, Count - Count / 2>(step, acc, parts);
-  } else {
-#pragma unroll
-    for (int i = 0; i < PARTS * ELEMENTS; ++i) {
-      const float value = acc[First / SLAB_STEPS][element_register(First % SLAB_STEPS, i / ELEMENTS, i % ELEMENTS)];
-      parts[i / ELEMENTS][i % ELEMENTS] = UNROLL ? value : copy_here(value);
-    }
-  }
-}
+// The accumulators of one span.
+using Parts = float[SPAN][PARTS][ELEMENTS];
 
 template <class Epilogue>
 DEVICE void request_step(Epilogue& epilogue, const auto& p, Tile tile, const Thread& thread, int number) {
@@ -42,8 +28,7 @@ DEVICE void look_ahead(Epilogue& epilogue, const auto& p, Tile tile, const Threa
 }
 
 template <class Epilogue>
-DEVICE void finish_epilogue(Epilogue& epilogue, const auto& p, Tile tile, Thread& thread, int looked_ahead,
-                            const float (&acc)[SLABS][BLOCK_N / 2]) {
+DEVICE void finish_epilogue(Epilogue& epilogue, const auto& p, Tile tile, Thread& thread, int looked_ahead, auto select) {
 #pragma unroll 1
   for (int number = looked_ahead; LOAD_BYTES > 0 && number < STEPS; ++number) look_ahead(epilogue, p, tile, thread, number);
   if constexpr (VECTOR_BYTES > 0) {
@@ -51,18 +36,19 @@ DEVICE void finish_epilogue(Epilogue& epilogue, const auto& p, Tile tile, Thread
     epilogue.captures([&](auto& capture) { capture.stage(thread); });
     sync_consumer(thread.consumer());
   }
-#pragma unroll(UNROLL ? STEPS : 1)
-  for (int number = 0; number < STEPS; ++number) {
+#pragma unroll(UNROLL ? STEPS / SPAN : 1)
+  for (int span = 0; span < STEPS / SPAN; ++span) {
     if constexpr (LOAD_BYTES > 0) {
-      await_copies<LOAD_STEPS - 1>();
+      await_copies<LOAD_STEPS - SPAN>();
       __syncwarp();
     }
     Parts parts;
-    select_step<0, STEPS>(number, acc, parts);
-    epilogue.step(p, Step(tile, thread, number), thread, parts);
+    select(span, parts);
+    epilogue.span(p, Step(tile, thread, span * SPAN), thread, parts);
     if constexpr (LOAD_BYTES > 0) {
       __syncwarp();
-      request_step(epilogue, p, tile, thread, number + LOAD_STEPS);
+#pragma unroll
+      for (int s = 0; s < SPAN; ++s) request_step(epilogue, p, tile, thread, span * SPAN + s + LOAD_STEPS);
     }
   }
 }

@@ -8,7 +8,7 @@ constexpr int CLUSTER = CLUSTER_M * CLUSTER_N;
 // The rows of one consumer warpgroup, in *slabs* of 64: one wgmma each.
 constexpr int CONSUMER_ROWS = PINGPONG ? BLOCK_M : BLOCK_M / 2;
 constexpr int SLABS = CONSUMER_ROWS / 64;
-// A warp's epilogue takes *steps* of 16 rows by STEP_GROUPS groups.
+// A warp's epilogue takes *steps* of 16 rows by STEP_GROUPS groups. Reductions join SPAN steps in a *span*.
 constexpr int SLAB_STEPS = TILE_GROUPS / STEP_GROUPS;
 constexpr int STEPS = SLABS * SLAB_STEPS;
 constexpr int ELEMENTS = STEP_GROUPS / 2;
@@ -17,8 +17,8 @@ struct Shape {
   int rows;  // of one product of the batch
   int depth, first_depth;  // in stages: of all pairs of operands, and of the first
   int run;  // how many neighbouring columns belong to one part
-  u32 stacked, along;  // clusters of tiles in one product: across the bands, and along them
-  u32 band, upright;  // a band is `band` clusters thick, and runs down the rows if `upright`
+  u32 down, across;  // clusters of tiles in one product
+  u32 band;
   u32 clusters;  // of tiles, in the whole batch
   u32 inner_batch;
   u32 batched;  // two bits for each operand, set unless it is broadcast along the inner, or the outer, batch
@@ -28,14 +28,13 @@ struct Tile {
   int batch, row, group;
 };
 
-// Clusters cross a band before they move along it, so that those in flight share operands in L2. Bands go forward and
-// backward in turn, so that each starts on what was loaded last.
+// Clusters run down a band before they move sideways, so that those in flight share operands in L2. Bands go left and
+// right in turn, so that each starts on the columns of B that were used last.
 DEVICE Tile locate_tile(const Shape& shape, u32 index, u32 rank) {
-  const u32 batch = index / (shape.stacked * shape.along), within = index % (shape.stacked * shape.along);
-  const u32 band = within / (shape.band * shape.along), edge = band * shape.band;
-  const u32 thickness = min(shape.band, shape.stacked - edge), rest = within - edge * shape.along;
-  const u32 stacked = edge + rest % thickness, along = band % 2 ? shape.along - 1 - rest / thickness : rest / thickness;
-  const u32 down = shape.upright ? along : stacked, across = shape.upright ? stacked : along;
+  const u32 batch = index / (shape.down * shape.across), within = index % (shape.down * shape.across);
+  const u32 band = within / (shape.band * shape.across), top = band * shape.band;
+  const u32 height = min(shape.band, shape.down - top), rest = within - top * shape.across;
+  const u32 down = top + rest % height, across = band % 2 ? shape.across - 1 - rest / height : rest / height;
   return {int(batch), int(down * CLUSTER_M + rank % CLUSTER_M) * BLOCK_M, int(across * CLUSTER_N + rank / CLUSTER_M) * TILE_GROUPS};
 }
 

@@ -53,6 +53,22 @@ DEVICE void accumulate(typename Operands::Accumulator& acc, Ring& ring, int dept
   Ring::release(previous, thread.lane);
 }
 
+// Registers cannot be indexed. An epilogue too long to unroll finds its span's accumulators by branching.
+template <int First, int Count>
+DEVICE void select_span(int span, const float (&acc)[SLABS][BLOCK_N / 2], Parts& parts) {
+  if constexpr (Count > 1) {
+    if (span < First + Count / 2) select_span<First, Count / 2>(span, acc, parts);
+    else select_span<First + Count / 2, Count - Count / 2>(span, acc, parts);
+  } else {
+#pragma unroll
+    for (int i = 0; i < SPAN * PARTS * ELEMENTS; ++i) {
+      const int s = i / (PARTS * ELEMENTS), part = i / ELEMENTS % PARTS, e = i % ELEMENTS, step = First * SPAN + s;
+      const float value = acc[step / SLAB_STEPS][element_register(step % SLAB_STEPS, part, e)];
+      parts[s][part][e] = UNROLL || STEPS == SPAN ? value : copy_here(value);
+    }
+  }
+}
+
 template <class Operands, class Epilogue, class Schedule, class Params>
 DEVICE void consume(const Params& params, Schedule schedule, Thread thread) {
   Ring ring;
@@ -71,7 +87,8 @@ DEVICE void consume(const Params& params, Schedule schedule, Thread thread) {
     Epilogue epilogue;
     start_epilogue(epilogue, params, tile, thread);
     accumulate<Operands>(acc, ring, schedule.depth(), thread, [&](int k) { look_ahead(epilogue, params, tile, thread, k); });
-    finish_epilogue(epilogue, params, tile, thread, schedule.depth(), acc);
+    finish_epilogue(epilogue, params, tile, thread, schedule.depth(),
+                    [&](int span, Parts& parts) { select_span<0, STEPS / SPAN>(span, acc, parts); });
     schedule.advance();
     pass_tile();
   }
@@ -89,10 +106,10 @@ DEVICE void run_product(const Params& params) {
   await_previous_kernel();
 
   if (warp < 4) {
-    shrink_registers<PRODUCER_REGISTERS>();
+    shrink_registers<24>();  // of the 168 that each thread starts with
     if (warp == 0 && elected()) produce<Operands>(params.maps, Schedule{params.shape});
   } else {
-    grow_registers<CONSUMER_REGISTERS>();
+    grow_registers<240>();
     consume<Operands, Epilogue>(params, Schedule{params.shape}, Thread{warp - 4, int(threadIdx.x % 32)});
   }
 }

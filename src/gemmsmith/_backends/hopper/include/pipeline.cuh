@@ -1,7 +1,6 @@
 // The ring of stages through which the producer hands operands to the consumers.
 #pragma once
-#include "geometry.cuh"
-#include "ptx.cuh"
+#include "window.cuh"
 
 // A place in the ring. The producer and each consumer warp keep their own.
 struct Ring {
@@ -43,15 +42,11 @@ struct Ring {
 
 // Under ping-pong the two consumers take turns at the tensor cores, so that each one's epilogue hides behind the other.
 struct Turns {
-  static constexpr int FIRST_BARRIER = 1;
-
   DEVICE static void take(int consumer) {
-    if (PINGPONG) sync_threads(FIRST_BARRIER + consumer, 256);
+    if (PINGPONG) sync_threads(TURN_BARRIERS + consumer, 256);
   }
 
   DEVICE static void hand_over(int consumer) {
-    if (PINGPONG) signal_threads(FIRST_BARRIER + 1 - consumer, 256);
+    if (PINGPONG) signal_threads(TURN_BARRIERS + 1 - consumer, 256);
   }
 };
-
-DEVICE void sync_consumer(int consumer) { sync_threads(Turns::FIRST_BARRIER + 2 + consumer, 128); }

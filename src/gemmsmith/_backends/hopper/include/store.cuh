@@ -20,7 +20,7 @@ struct BulkOutput : Window<Place> {
     __syncwarp();
     if (elected()) {
       const int x = step.group - Place::first(p);
-      if (x < Place::count(p)) store_box(p.maps[Map], buffer, Place::column(p, x), step.row, step.batch);
+      if (u32(x) < u32(Place::count(p))) store_box(p.maps[Map], buffer, Place::column(p, x), step.row, step.batch);
       commit_stores();
     }
   }
@@ -37,7 +37,7 @@ struct ShiftedOutput : Window<Place> {
 
   DEVICE void store(const auto& p, Step step, Thread& thread) {
     const int x = step.group - Place::first(p), left = Place::count(p) - x;
-    if (left <= 0) return;
+    if (left <= 0 || x + STEP_GROUPS <= 0) return;
     const u32 buffer = RINGS_AT + thread.warp * RING_BYTES + At;
     char* starts[2];
     const auto shift = [&](int half) { return int(reinterpret_cast<u64>(starts[half]) % SECTOR); };

@@ -13,6 +13,12 @@
 template <class T>
 using Carried = decltype(widen(T()));
 
+// Named barriers: two for ping-pong's turns, one for each consumer, and one for both.
+constexpr int TURN_BARRIERS = 1, CONSUMER_BARRIERS = 3;
+
+DEVICE void sync_consumer(int consumer) { sync_threads(CONSUMER_BARRIERS + consumer, 128); }
+DEVICE void sync_consumers() { sync_threads(CONSUMER_BARRIERS + 2, 256); }
+
 struct Thread {
   int warp, lane;  // among the consumers
   u32 store_slot = 0;
@@ -35,7 +41,14 @@ struct Step {
         row(tile.row + thread.consumer_row() + row_in_consumer),
         group(tile.group + group_in_tile) {}
 
-  DEVICE bool overlaps(int first, int count) const { return group + STEP_GROUPS > first && group < first + count; }
+  // A later step of the same span.
+  DEVICE Step after(int steps) const {
+    Step step = *this;
+    step.number += steps, step.group_in_tile += steps * STEP_GROUPS, step.group += steps * STEP_GROUPS;
+    return step;
+  }
+
+  DEVICE bool span_overlaps(int first, int count) const { return group + SPAN * STEP_GROUPS > first && group < first + count; }
 };
 
 // Tiles overhang the product. What is read for the overhang is never stored, so the nearest element will do.

@@ -1,0 +1,79 @@
+"""Writes the second kernel of a reduction that spans tiles, with whatever arithmetic follows the reduction."""
+
+from __future__ import annotations
+
+from gemmsmith._backends.hopper.addresses import Addresses
+from gemmsmith._backends.hopper.arguments import Arguments
+from gemmsmith._backends.hopper.emit_epilogue import indent
+from gemmsmith._backends.hopper.expression import STORAGE, statements
+from gemmsmith._backends.hopper.partials import Buffer
+from gemmsmith._backends.hopper.source import Source, assemble
+from gemmsmith._backends.hopper.task import Task
+from gemmsmith._epilogue.columns import Piece
+from gemmsmith._epilogue.elements import Load, Reduced
+from gemmsmith._epilogue.index import Index, dot, ravel
+from gemmsmith._epilogue.scalar import Value, walk
+from gemmsmith._ir import Number
+
+NAME = "gemmsmith_finish"
+THREADS = 512
+CHUNKS_EACH = 8  # as many loads as a thread keeps in flight
+LEAST_WIDTH = 8  # fp32 results in a 32-byte sector
+
+
+def emit_finish(task: Task, buffers: dict[int, Buffer]) -> Source:
+    """Each final piece takes its own range of blocks."""
+    arguments = Arguments(len(task.operands.sides) + len(task.layouts) + len(buffers), (), [])
+    addresses, blocks, body = Addresses(task, arguments), 0, []
+    for piece in task.plan.finals:
+        width = _width(piece, buffers)
+        start, blocks = blocks, blocks + -(-piece.count // width)
+        lines = [
+            f"const Folder folder{{{arguments.count(width)}}};",
+            f"const u64 mine = u64(blockIdx.x - {arguments.count(start)}) * folder.width + folder.x_in_block;",
+            f"const u64 x = min(mine, u64({arguments.distance(piece.count - 1)}));",
+            *_piece(piece, task, buffers, addresses),
+            "return;",
+        ]
+        body += [f"if (blockIdx.x < {arguments.count(blocks)}) {{", *indent(lines), "}"]
+    entry = [
+        f'extern "C" __global__ __launch_bounds__({THREADS})',
+        f"void {NAME}(const __grid_constant__ Params p) {{",
+        *indent(["await_previous_kernel();", *body]),
+        "}",
+    ]
+    texts = assemble(
+        [{"THREADS": THREADS}], "types math ptx address combiners finish", [*arguments.declaration(), "", *entry]
+    )
+    return Source(NAME, *texts, arguments, {}, blocks, THREADS, 1, 8 * THREADS)
+
+
+def _width(piece: Piece, buffers: dict[int, Buffer]) -> int:
+    sources = (value.source for value in walk([piece.value]))
+    chunks = max((buffers[source.node].chunks for source in sources if isinstance(source, Reduced)), default=1)
+    shares = 1 << (-(-chunks // CHUNKS_EACH) - 1).bit_length()
+    return max(THREADS // shares, min(LEAST_WIDTH, 1 << (piece.count - 1).bit_length()))
+
+
+def _piece(piece: Piece, task: Task, buffers: dict[int, Buffer], addresses: Addresses) -> list[str]:
+    arguments, layout = addresses.arguments, task.layouts[piece.node]
+
+    def along(address: Index) -> str:
+        return addresses.digits("x", address.terms, piece.count)
+
+    def spell(leaf: Value) -> str:
+        source = leaf.source
+        if isinstance(source, Number):
+            return arguments.number(source)
+        if isinstance(source, Load):
+            return f"widen(*({addresses.row(source.node, source.address, source.lookup)}{along(source.address)}))"
+        assert isinstance(source, Reduced)
+        buffer, key = buffers[source.node], ravel(source.position, task.plan.program.nodes[source.node].shape)
+        element = STORAGE[buffer.dtype]
+        first = f"{addresses.scratch(list(buffers).index(source.node), element)} + {arguments.distance(key.offset)}{along(key)}"
+        return f"folder.fold<{buffer.combiner}<{element}>>({first}, {arguments.distance(buffer.size)}, {arguments.count(buffer.chunks)})"
+
+    lines, (result,) = statements([piece.value], spell, [layout.dtype], task.fast_math)
+    address = dot(piece.position, layout.strides)
+    target = f"*({addresses.start(piece.node, address.offset)}{along(address)})"
+    return [*lines, f"if (folder.share == 0 && x == mine) {target} = narrow<{STORAGE[layout.dtype]}>({result});"]
