@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,18 +13,23 @@ from torch import Tensor, fx
 
 from gemmsmith import _dynamo, _warn
 from gemmsmith._call import autocast, call
-from gemmsmith._compile import encode, ops
+from gemmsmith._compile import differentiable, encode, ops, saved
 from gemmsmith._compile.body import Body, accumulator, example_request, layout, read
 from gemmsmith._compile.recipe import SIGNATURES
 from gemmsmith._compile.replay import Json, Replay
 from gemmsmith._epilogue.plan import Unfused
 from gemmsmith._epilogue.trace import NeedsValues, trace
 from gemmsmith._ir import Line, Trace
-from gemmsmith._torch import no_autocast, schema
+from gemmsmith._torch import schema
 
 _BARE: Json = {"steps": [], "result": {"tuple": [{"value": 0}]}}
+_bare = Replay(_BARE)
 
 _bodies: weakref.WeakKeyDictionary[fx.GraphModule, tuple[Body, Replay | None]] = weakref.WeakKeyDictionary()
+
+
+class _Untraced(Exception):
+    """The epilogue's backward could not be traced."""
 
 
 def run(module: fx.GraphModule, inputs: Sequence[Any]) -> Sequence[Tensor]:
@@ -33,28 +38,39 @@ def run(module: fx.GraphModule, inputs: Sequence[Any]) -> Sequence[Tensor]:
         found = read(module, inputs)
         _bodies[module] = found, found.graph and Replay(found.graph)
     body, epilogue = _bodies[module]
-    if body.unwritable:
-        return _inline(module, inputs, body, body.unwritable.name, body.unwritable.line, "torch.compile cannot save it")
-    try:
-        return _call(body, epilogue, inputs)
-    except NeedsValues as needs:
-        return _inline(module, inputs, body, needs.name, needs.line, "its result's shape is not known until it runs")
+    unwritable = body.unwritable
+    if not unwritable:
+        try:
+            return _call(body, epilogue, inputs)
+        except encode.Unwritable as error:
+            unwritable = error
+        except _Untraced as error:
+            return _inline(module, inputs, body, "the epilogue", None, f"its backward cannot be traced ({error})")
+        except NeedsValues as needs:
+            reason = "its result's shape is not known until it runs"
+            return _inline(module, inputs, body, needs.name, needs.line, reason)
+    return _inline(module, inputs, body, unwritable.name, unwritable.line, "torch.compile cannot keep it in our op")
 
 
 def _inline(
     module: fx.GraphModule, inputs: Sequence[Any], body: Body, name: str, line: Line | None, reason: str
 ) -> Sequence[Tensor]:
     """Leaves the whole epilogue to the compiler, after our bare product."""
-    _warn.Notice([Unfused(name, line, f"{reason}, so all of the epilogue is rounded as PyTorch rounds it")]).give()
-    bare = dataclasses.replace(body, graph=_BARE, tensors=(), sizes=(), floats=())
-    (acc,) = _call(bare, _bare, inputs)
     (marker,) = (node for node in module.graph.nodes if node.target is accumulator)
+    _warn.Notice(
+        [
+            Unfused(
+                name,
+                line or encode.line_of(marker),
+                f"{reason}, so all of the epilogue is rounded as PyTorch rounds it",
+            )
+        ]
+    ).give()
+    bare = replace(body, graph=_BARE, tensors=(), sizes=(), floats=())
+    (acc,) = _call(bare, _bare, inputs)
     known = {marker: acc, **dict(zip(encode.placeholders(module), inputs, strict=True))}
     results: Sequence[Tensor] = fx.Interpreter(module).run(initial_env=known)
     return results
-
-
-_bare = Replay(_BARE)
 
 
 def _call(body: Body, epilogue: Replay | None, inputs: Sequence[Any]) -> Sequence[Tensor]:
@@ -79,8 +95,19 @@ def _emit(
     operands, narrow = autocast(operands)
     # A compiled graph runs with autocast off.
     ambient = (device.type, narrow) if isinstance(narrow, torch.dtype) else None
-    found = _example_trace(body, Replay(body.graph, ambient), operands, bias, (*tensors, *sizes, *floats))
-    program = found.program
+    inputs, args = [*operands, *tensors, *([] if bias is None else [bias])], (*tensors, *sizes, *floats)
+    trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
+    examples, found = _example(body, Replay(body.graph, ambient), operands, bias, args, trained)
+    if found.obstacle:
+        raise _Untraced(found.obstacle)
+    training, nodes = None, found.program.nodes
+    if found.joint and found.joint.targets:
+        log = saved.ShapeLog(nodes[0].shape)
+        found = _example(body, Replay(body.graph, ambient, log), operands, bias, args, trained)[1]
+        assert found.joint is not None
+        joint = replace(found.joint, saved=saved.choose(found.joint, log))
+        found, nodes = replace(found, joint=joint), joint.program.nodes
+        training = differentiable.description(joint, log, inputs, examples)
     fields = {
         "product": body.name,
         "options": encode.argument(body.options, {}),
@@ -89,29 +116,41 @@ def _emit(
         "autocast": encode.argument(ambient, {}),
         "sizes": len(sizes),
         "floats": [_dynamo.example(value) for value in floats],
-        "dtype": encode.argument(program.nodes[0].dtype, {}),
-        "results": encode.argument(tuple(program.nodes[i].dtype for i in program.outputs), {}),
+        "dtype": encode.argument(nodes[0].dtype, {}),
+        "results": encode.argument(tuple(found.program.nodes[i].dtype for i in found.program.outputs), {}),
+        "training": encode.argument(training, {}),
     }
-    random = any(node.op is not None and schema(node.op).is_random for node in program.nodes)
-    on_host = bool(floats or found.constants) or any(tensor.device != device for tensor in tensors)
-    if random:  # or two draws from equal inputs would be merged into one
+    moves = any(tensor.device != device for tensor in tensors) or any("device" in dict(node.kwargs) for node in nodes)
+    tags = {
+        "random": any(node.op is not None and schema(node.op).is_random for node in nodes),
+        "on_host": bool(floats or found.constants or moves),
+    }
+    if training:
+        sizes = [*sizes, *(size for tensor in inputs for size in tensor.shape)]
+    if tags["random"]:  # or two draws from equal inputs would be merged into one
         sizes = [*sizes, _dynamo.place_in_graph()]
-    with no_autocast():
-        everything = [*operands, *([] if bias is None else [bias]), *tensors, *map(_as_tensor, floats)]
-        return ops.product(json.dumps(fields), everything, sizes, random=random, on_host=on_host)
+    text, numbers = json.dumps(fields), list(map(_as_tensor, floats))
+    if training:
+        return differentiable.apply(text, found, examples, inputs, numbers, sizes, tags)
+    with torch.no_grad():
+        return ops.product(text, [*inputs, *numbers], sizes, **tags)
 
 
-def _example_trace(
-    body: Body, epilogue: Replay, operands: Sequence[Tensor], bias: Tensor | None, args: tuple[Any, ...]
-) -> Trace:
+def _example(
+    body: Body, epilogue: Replay, operands: Sequence[Tensor], bias: Tensor | None, args: tuple[Any, ...], trained: bool
+) -> tuple[Sequence[Tensor], Trace]:
+    """The operands and the trace at the sizes now being compiled for."""
     checked = example_request(body.name, operands, bias, body.options)
-    described, device, with_gradient = list(map(layout, args)), operands[0].device, torch.is_grad_enabled()
+    described, device = list(map(layout, (*operands, *args))), operands[0].device
+    acc_gradient = any(operand.requires_grad for operand in operands) if trained else None
 
-    def example() -> Trace:
+    def example() -> tuple[Sequence[Tensor], Trace]:
         values = tuple(made() for made in described)
-        known = [value for value in (*values, checked.bias) if isinstance(value, Tensor)]
-        with torch.set_grad_enabled(with_gradient):
-            return trace(epilogue, values, known, checked.shape, checked.dtype, device, checked.bias)
+        sides, given = values[: len(operands)], values[len(operands) :]
+        known = [value for value in (*given, checked.bias) if isinstance(value, Tensor)]
+        with torch.set_grad_enabled(trained):
+            product = checked.shape, checked.dtype, device, checked.bias
+            return sides, trace(epilogue, given, known, *product, acc_gradient=acc_gradient)
 
     return _dynamo.outside(example)
 

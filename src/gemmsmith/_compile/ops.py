@@ -11,6 +11,8 @@ from torch import Tensor
 
 from gemmsmith._call import call
 from gemmsmith._compile.recipe import Recipe, acc_shape, parse
+from gemmsmith._compile.replay import Replay
+from gemmsmith._compile.saved import ShapeLog
 
 _library = torch.library.Library("gemmsmith", "FRAGMENT")
 
@@ -24,7 +26,13 @@ def define(name: str, real: Kernel, fake: Kernel) -> Callable[..., list[Tensor]]
     """An op for each way to tag it. Returns a function that calls the right one."""
 
     def adapted(kernel: Kernel) -> Callable[..., list[Tensor]]:
-        return lambda text, first, others, sizes: kernel(parse(text), [first, *others], sizes)
+        def run(text: str, first: Tensor, others: list[Tensor], sizes: list[int]) -> list[Tensor]:
+            if not torch.is_grad_enabled():
+                return kernel(parse(text), [first, *others], sizes)
+            with torch.no_grad():
+                return run(text, first, others, sizes)
+
+        return run
 
     variants = {}
     for random, on_host in itertools.product((False, True), repeat=2):
@@ -56,21 +64,17 @@ def fresh(results: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _run(recipe: Recipe, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
-    if torch.is_grad_enabled():
-        with torch.no_grad():
-            return _run(recipe, tensors, sizes)
     operands, args, bias = recipe.unpack(tensors, sizes)
     return fresh(call(recipe.signature, operands, recipe.epilogue, args, bias, recipe.options), tensors)
 
 
-def fake_results(recipe: Recipe, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
-    """The results' symbolic shapes come from running the epilogue on fake tensors."""
+def fake_run(recipe: Recipe, tensors: list[Tensor], sizes: list[int]) -> tuple[list[Tensor], ShapeLog]:
+    """Symbolic shapes come from running the epilogue on fake tensors."""
     operands, args, _ = recipe.unpack(tensors, sizes, fake=True)
-    with torch.no_grad():
-        results = recipe.epilogue(
-            operands[0].new_empty(acc_shape(recipe.signature, operands), dtype=recipe.dtype), *args
-        )
-    return [result.new_empty(result.shape, dtype=dtype) for result, dtype in zip(results, recipe.results, strict=True)]
+    acc = operands[0].new_empty(acc_shape(recipe.signature, operands), dtype=recipe.dtype)
+    log = ShapeLog(acc.shape)
+    results = Replay(recipe.epilogue.graph, recipe.epilogue.autocast, log)(acc, *args)
+    return [r.new_empty(r.shape, dtype=dtype) for r, dtype in zip(results, recipe.results, strict=True)], log
 
 
-product = define("product", _run, fake_results)
+product = define("product", _run, lambda *arguments: fake_run(*arguments)[0])

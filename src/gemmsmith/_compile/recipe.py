@@ -6,20 +6,40 @@ import functools
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gemmsmith._compile.replay import Replay, decode
+from gemmsmith._compile.replay import Json, Replay, decode
 from gemmsmith._request import LINEAR, MATMUL, MM_PLUS_MM, Signature, matrices
 
 SIGNATURES = {signature.name: signature for signature in (MATMUL, LINEAR, MM_PLUS_MM)}
 
 
+class Input(NamedTuple):
+    dtype: torch.dtype
+    device: torch.device
+    rank: int
+    column_major: bool  # and so is its gradient
+    trained: bool
+
+
+class Saved(NamedTuple):
+    name: str  # see saved.py
+    kind: str  # this and `place` are as in `gradient.Saved`
+    place: int
+
+
+class Training(NamedTuple):
+    inputs: list[Input]  # the op's tensors, but for the floats
+    saved: list[Saved]
+    extras: list[tuple[Json, torch.dtype]]  # the shape and dtype of each output that only the backward reads
+
+
 @dataclass(frozen=True, eq=False)
 class Recipe:
-    """An op's tensors are the operands, the bias if there is one, the epilogue's tensors, and then its floats."""
+    """An op's tensors are the operands, the epilogue's tensors, the bias if there is one, and then the floats."""
 
     signature: Signature
     options: dict[str, Any]
@@ -29,6 +49,7 @@ class Recipe:
     floats: list[float]  # as they were at compile time, which is good enough to find shapes with
     dtype: torch.dtype  # of acc
     results: tuple[torch.dtype, ...]
+    training: Training | None
 
     def unpack(
         self, tensors: Sequence[Tensor], sizes: Sequence[int], fake: bool = False
@@ -36,13 +57,17 @@ class Recipe:
         """The operands, the epilogue's arguments, and the bias."""
         count, end = len(self.signature.operands), len(tensors) - len(self.floats)
         floats = self.floats if fake else map(Tensor.item, tensors[end:])
-        args = (*tensors[count + self.has_bias : end], *sizes[: self.sizes], *floats)
-        return tensors[:count], args, tensors[count] if self.has_bias else None
+        args = (*tensors[count : end - self.has_bias], *sizes[: self.sizes], *floats)
+        return tensors[:count], args, tensors[end - 1] if self.has_bias else None
 
 
 @functools.lru_cache(maxsize=1024)
 def parse(text: str) -> Recipe:
     fields = json.loads(text)
+    training = None
+    if given := decode(fields["training"]):
+        inputs, saved = [Input(*entry) for entry in given["inputs"]], [Saved(*entry) for entry in given["saved"]]
+        training = Training(inputs, saved, given["extras"])
     return Recipe(
         SIGNATURES[fields["product"]],
         decode(fields["options"]),
@@ -52,6 +77,7 @@ def parse(text: str) -> Recipe:
         fields["floats"],
         decode(fields["dtype"]),
         decode(fields["results"]),
+        training,
     )
 
 

@@ -22,13 +22,19 @@ from gemmsmith._dynamo import SYMBOLIC_MATH
 from gemmsmith._epilogue.trusted import SelfContained, is_pure
 
 Json = Any
+Invoke = Callable[[Callable[..., Any], Any, dict[str, Any], Json], Any]
+
+
+def invoke(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], line: Json) -> Any:
+    """Runs one step, from a frame at the given file and line."""
+    return (_caller_at(*line) if line else _caller)(function, args, kwargs)
 
 
 class Replay(SelfContained):
     """A graph as a function. It makes the calls that the user made, so the tracer sees which casts were written."""
 
-    def __init__(self, graph: Json, autocast: tuple[str, torch.dtype] | None = None) -> None:
-        self.steps, self.result, self.autocast = graph["steps"], graph["result"], autocast
+    def __init__(self, graph: Json, autocast: tuple[str, torch.dtype] | None = None, through: Invoke = invoke) -> None:
+        self.graph, self.autocast, self.through = graph, autocast, through
 
     def __call__(self, *inputs: Any) -> Any:
         values = list(inputs)
@@ -36,11 +42,14 @@ class Replay(SelfContained):
             scopes.enter_context(torch.set_grad_enabled(torch.is_grad_enabled()))
             if self.autocast:
                 scopes.enter_context(torch.autocast(*self.autocast))
-            for name, args, kwargs, line in self.steps:
+            for name, args, kwargs, line in self.graph["steps"]:
                 function = functools.partial(_enter_autocast, scopes) if name == "enter_autocast" else _function(name)
                 keywords = {key: decode(value, values) for key, value in kwargs.items()}
-                values.append((_caller_at(*line) if line else _caller)(function, decode(args, values), keywords))
-        return decode(self.result, values)
+                given = decode(args, values)
+                if name == "function":  # its first arguments are graphs
+                    given[:2] = (Replay(graph, through=self.through) for graph in given[:2])
+                values.append(self.through(function, given, keywords, line))
+        return decode(self.graph["result"], values)
 
 
 def decode(argument: Json, values: Sequence[Any] = ()) -> Any:
@@ -65,7 +74,7 @@ def decode(argument: Json, values: Sequence[Any] = ()) -> Any:
         case "device":
             return torch.device(content)
         case "graph":
-            return Replay(content)
+            return content
         case "torch" if isinstance(constant := vars(torch).get(content), CONSTANTS):
             return constant
     raise ValueError(f"A compiled epilogue has an argument that this release cannot read: {argument}.")
