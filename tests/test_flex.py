@@ -9,7 +9,7 @@ import gemmsmith as gs
 from gemmsmith import _call, _flex
 from gemmsmith._backends.hopper import nvrtc
 
-pytestmark = pytest.mark.filterwarnings("error::gemmsmith.RetraceWarning")
+pytestmark = pytest.mark.filterwarnings("error::gemmsmith.FusionWarning", "error::gemmsmith.RetraceWarning")
 
 aten = torch.ops.aten
 SHAPES = {
@@ -31,7 +31,6 @@ def gated(acc):
     return F.silu(gate) * up
 
 
-@pytest.mark.filterwarnings("error::gemmsmith.FusionWarning")
 @pytest.mark.parametrize(("name", "factors"), CALLS, ids=str)
 def test_it_means_the_epilogue_of_the_op(plain, name, factors):
     args, scale = arguments(plain, name), plain.randn(20, 1)
@@ -57,7 +56,6 @@ def test_gradients_reach_every_argument_and_capture(plain, name, factors):
         assert_close(*pair)
 
 
-@pytest.mark.filterwarnings("error::gemmsmith.FusionWarning")
 def test_batched_products_take_several_reductions(plain):
     a, b = arguments(plain, "bmm")
 

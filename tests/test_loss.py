@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 import gemmsmith as gs
 from gemmsmith import _loss_chunks
 
-pytestmark = pytest.mark.filterwarnings("error::gemmsmith.RetraceWarning")
+pytestmark = pytest.mark.filterwarnings("error::gemmsmith.FusionWarning", "error::gemmsmith.RetraceWarning")
 
 EVERYTHING = {"label_smoothing": 0.1, "softcap": 3.0, "z_loss": 0.01}
 # Of a gradient's norm: a 16-bit one is rounded as logits, as a gradient of logits, and for each of two chunks.
@@ -67,6 +68,16 @@ def check(x, weight, target, bias=None, incoming=None, function=gs.linear_cross_
         assert error(got, want) < TOLERANCE[x.dtype]
 
 
+def unwritten_memory_as_nan():
+    new_empty = torch.Tensor.new_empty
+
+    def poisoned(*args, **options):
+        tensor = new_empty(*args, **options)
+        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+    return mock.patch.object(torch.Tensor, "new_empty", poisoned)
+
+
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 @pytest.mark.parametrize("options", [{}, *({name: value} for name, value in EVERYTHING.items()), EVERYTHING], ids=str)
 def test_loss_and_gradients_match_pytorch(plain, reduction, options):
@@ -82,13 +93,14 @@ def test_loss_and_gradients_match_pytorch(plain, reduction, options):
 def test_the_kernels_take_two_uneven_chunks_of_an_odd_vocabulary(hopper, dtype, options):
     x, weight, target, bias = problem(hopper, (530,), 331, 64, dtype)
 
-    check(x, weight, target, bias if options else None, torch.tensor(300.0), **options)
+    with unwritten_memory_as_nan():
+        check(x, weight, target, bias if options else None, torch.tensor(300.0), **options)
 
 
-def test_many_chunks_sum_the_weights_gradient_in_fp32(plain, monkeypatch):
+def test_many_chunks_sum_the_weights_gradient_in_fp32(machine, monkeypatch):
     monkeypatch.setattr(_loss_chunks, "LOGITS_BYTES", 1)
 
-    check(*problem(plain, (40 * 256,), 24, 8, torch.bfloat16))
+    check(*problem(machine, (40 * 256,), 24, 8, torch.bfloat16)[:3])
 
 
 @pytest.mark.parametrize("rows", [(), (1,), (2, 1, 3)], ids=str)

@@ -80,8 +80,9 @@ def gradients(
     for start in range(0, rows, step):
         chunk = slice(start, start + step)
         some = Head(x[chunk], weight, bias, ids[chunk])
-        d_logits = buffer[: len(some.x), :vocabulary]
-        reduced, column_sums = _fill(d_logits, some, terms, row_weights[chunk, None], db is not None)
+        padded = buffer[: len(some.x)]
+        d_logits = padded[:, :vocabulary]
+        reduced, column_sums = _fill(padded, some, terms, row_weights[chunk, None], db is not None)
         found.append(reduced)
         db_parts += column_sums
         if dx is not None:
@@ -89,7 +90,7 @@ def gradients(
         if dw is not None and dw_sum is not None:
             _product(d_logits.mT, some.x, unit, dw_sum if start else None, dw_sum if start + step < rows else dw)
     if db is not None:
-        db.copy_(torch.stack(db_parts).sum(0) * unit)
+        db.copy_(torch.stack(db_parts)[:, :vocabulary].sum(0) * unit)
     return _row_losses(found, live, terms, vocabulary), [dx, dw, db]
 
 
@@ -165,13 +166,16 @@ def _plan(head: Head, pitch: int, dw: Tensor | None) -> tuple[int, bool]:
 
 
 def _fill(
-    d_logits: Tensor, head: Head, terms: Terms, row_weights: Tensor, with_sums: bool
+    padded: Tensor, head: Head, terms: Terms, row_weights: Tensor, with_sums: bool
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Writes a chunk's gradient of the logits. Returns its rows' reductions, and its columns' sums if wanted."""
+    """Writes a chunk's gradient of the logits. Returns its rows' reductions, and its columns' sums if wanted.
+
+    Whole rows are stored faster, so the padding is computed on too. Whatever it holds, nothing reads the result.
+    """
     x, weight, bias, ids = head
     softcap, smoothed = terms.softcap, terms.smoothing > 0
-    stored = d_logits.view(torch.float16) if x.dtype in HALF_DTYPES else d_logits
-    arguments, outs = (ids, softcap, smoothed, stored.dtype), (stored, *[None] * (3 + smoothed))
+    stored = padded.view(torch.float16) if x.dtype in HALF_DTYPES else padded
+    arguments, outs = (ids, softcap, smoothed, stored.dtype), (stored[:, : len(weight)], *[None] * (3 + smoothed))
     _, peak, *reduced = linear(x, weight, _keep_logits, *arguments, bias=bias, out_dtype=torch.float32, out=outs)
 
     # Moving the logsumexp as rounding moved the largest logit keeps that one's probability exact, however large it is.
@@ -184,7 +188,7 @@ def _fill(
     _, *sums = _pointwise(
         _logit_gradients,
         (stored, *row_terms, 1 - terms.smoothing, spread, softcap, x.dtype, with_sums),
-        (d_logits, *[None] * with_sums),
+        (padded, *[None] * with_sums),
     )
     return reduced, sums
 
