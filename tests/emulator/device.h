@@ -69,6 +69,8 @@ void load_box(u32 to, const TensorMap& map, u32 barrier, u32 blocks, auto... at)
   emulator::load_box(to, map, barrier, {sizeof...(at), {int(at)...}}, Multicast ? blocks : 0);
 }
 
+void load_window(u32 to, const TensorMap& map, u32 barrier, auto... at) { load_box<false>(to, map, barrier, 0, at...); }
+
 void store_box(const TensorMap& map, u32 from, auto... at) { emulator::store_box(map, from, {sizeof...(at), {int(at)...}}); }
 
 inline void commit_stores() { emulator::commit(emulator::STORES); }

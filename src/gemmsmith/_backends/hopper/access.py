@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -23,8 +23,18 @@ MAX_MATRIX_BYTES = 16  # for each group, over all captures staged as matrices
 MAX_SPAN_BYTES = 768  # the same, for all the groups that a reduction joins
 
 Path = Literal[
-    "RowVector", "ColumnVector", "Matrix", "Scattered", "BulkOutput", "ShiftedOutput", "ScatteredOutput", "CoarseOutput"
+    "RowVector",
+    "ColumnVector",
+    "BulkMatrix",
+    "GatheredMatrix",
+    "Scattered",
+    "BulkOutput",
+    "ShiftedOutput",
+    "ScatteredOutput",
+    "CoarseOutput",
 ]
+MATRICES: tuple[Path, ...] = ("BulkMatrix", "GatheredMatrix")
+SLOT_BYTES = 8  # for each group, over the outputs that are stored together
 
 
 @dataclass(frozen=True)
@@ -53,6 +63,24 @@ class Traffic:
     reads: tuple[Access, ...]
     writes: tuple[Access, ...]
 
+    def bulk_batches(self) -> list[list[Access]]:
+        """The outputs that share a slot. The swizzle wants each window aligned to its size, so the largest come first."""
+        batches: list[list[Access]] = []
+        for access in sorted((a for a in self.writes if a.path == "BulkOutput"), key=lambda a: -a.group_bytes):
+            if not batches or sum(a.group_bytes for a in (*batches[-1], access)) > SLOT_BYTES:
+                batches.append([])
+            batches[-1].append(access)
+        return batches
+
+
+class RowMap(NamedTuple):
+    """Rows as the copy engine can see them: `period` of them, which then repeat, in each of `batches`."""
+
+    period: int
+    stride: int
+    batches: int
+    batch_stride: int
+
 
 def route(problem: Problem, plan: Plan, layouts: Mapping[int, Layout], joined: int) -> tuple[Traffic, ...]:
     """`layouts` describes each node that the kernel loads or stores, and reductions join `joined` groups."""
@@ -62,10 +90,10 @@ def route(problem: Problem, plan: Plan, layouts: Mapping[int, Layout], joined: i
         reads: list[Access] = []
         for access in _reads(problem, segment, layouts):
             vectors += access.path in ("RowVector", "ColumnVector")
-            matrix_bytes += access.group_bytes if access.path == "Matrix" else 0
+            matrix_bytes += access.group_bytes if access.path in MATRICES else 0
             full = (
                 matrix_bytes > min(MAX_MATRIX_BYTES, MAX_SPAN_BYTES / joined)
-                if access.path == "Matrix"
+                if access.path in MATRICES
                 else vectors > MAX_VECTORS
             )
             reads += (
@@ -77,13 +105,17 @@ def route(problem: Problem, plan: Plan, layouts: Mapping[int, Layout], joined: i
     return tuple(routed)
 
 
-def batch_strides(problem: Problem, address: Index) -> tuple[int, int] | None:
-    """The distances between rows and between products, where two numbers say it all."""
+def row_map(problem: Problem, address: Index) -> RowMap | None:
     terms = address.along("row")
+    if problem.batches == 1 and len(terms) == 1 and terms[0].unit == 1 and terms[0].size % 16 == 0:
+        return RowMap(terms[0].size, terms[0].stride, 1, 0)  # a window's 16 rows never wrap
     row = terms[0].stride if terms and problem.m > 1 else 0
-    batch = terms[-1].stride * problem.m // terms[-1].unit if terms and problem.batches > 1 else 0
+    batch = (
+        terms[-1].stride * problem.m // terms[-1].unit if terms and terms[-1].unit * terms[-1].size > problem.m else 0
+    )
     plain = Index.of(0, [Term("row", 1, problem.m, row), Term("row", problem.m, problem.batches, batch)])
-    return (row, batch) if plain.terms == terms else None
+    is_plain = plain.terms == terms and (row > 0 or problem.m == 1)
+    return RowMap(problem.m, row, problem.batches if batch else 1, batch) if is_plain else None
 
 
 def _single(path: Path, load: Load, segment: Segment) -> Access:
@@ -100,10 +132,11 @@ def _reads(problem: Problem, segment: Segment, layouts: Mapping[int, Layout]) ->
         elif load.node is None:
             found.append(_single("Scattered", load, segment))
         else:
-            matrices.append(_single("Matrix", load, segment))
+            matrices.append(_single("GatheredMatrix", load, segment))
     for access in _pair_up(matrices):
         if step := _vector_step(access, segment, layouts):
-            found.append(replace(access, widest_step=step))
+            is_bulk = not access.lookup and row_map(problem, access.address)
+            found.append(replace(access, path="BulkMatrix" if is_bulk else access.path, widest_step=step))
         else:
             found += [_single("Scattered", load, segment) for load in access.members if isinstance(load, Load)]
     return found
@@ -121,7 +154,7 @@ def _writes(problem: Problem, segment: Segment, layouts: Mapping[int, Layout]) -
     for access in _pair_up(singles):
         ways, columns = len(access.members), access.address.along("column")
         # The copy engine clips a row only to a whole 16 bytes.
-        is_regular = batch_strides(problem, access.address) and segment.count * access.group_bytes % ALIGNMENT == 0
+        is_regular = row_map(problem, access.address) and segment.count * access.group_bytes % ALIGNMENT == 0
         if is_regular and (step := _vector_step(access, segment, layouts)):
             path: Path = "BulkOutput"
         elif columns == (Term("column", 1, segment.count, ways),) and (step := _dividing(64 // access.group_bytes)):

@@ -13,7 +13,7 @@ from gemmsmith._backends.hopper.config import Config, boxes, clusters
 from gemmsmith._backends.hopper.emit_epilogue import EpilogueWriter
 from gemmsmith._backends.hopper.partials import Buffer
 from gemmsmith._backends.hopper.source import Source, assemble
-from gemmsmith._backends.hopper.staging import Staging
+from gemmsmith._backends.hopper.staging import Staging, window_bytes
 from gemmsmith._backends.hopper.task import Task
 from gemmsmith._problem import ALIGNMENT
 
@@ -68,9 +68,14 @@ def _epilogue_constants(task: Task, config: Config, staging: Staging) -> list[di
         },
         {"STORES_AT": staging.stores_at, "STORE_SLOTS": staging.store_slots, "STORE_BYTES": staging.store_bytes},
         {"LOADS_AT": staging.loads_at, "LOAD_STEPS": staging.load_steps, "LOAD_BYTES": staging.load_bytes},
+        {
+            "BULK_LOAD_BYTES": sum(window_bytes(access, staging.step_groups) for access in task.by_path("BulkMatrix")),
+            "LOAD_BARRIERS_AT": staging.load_barriers_at,
+        },
         {"RINGS_AT": staging.rings_at, "RING_BYTES": staging.ring_bytes},
         {"VECTORS_AT": staging.vectors_at, "VECTOR_BYTES": staging.vector_bytes},
         {"EXCHANGE_AT": staging.exchange_at, "EXCHANGE_BYTES": staging.exchange_bytes},
+        {"WATCHDOG": os.environ.get("GEMMSMITH_WATCHDOG") == "1"},
     ]
 
 
@@ -80,7 +85,6 @@ def _product_constants(task: Task, config: Config, staging: Staging) -> list[dic
         {"BLOCK_K": config.block_k, "PAIRS": len(task.problem.pairs), "A_BOX": a_box, "B_BOX": b_box},
         {"A_K_MAJOR": task.operands.a.k_major, "B_K_MAJOR": task.operands.b.k_major},
         {"STAGES": config.stages, "STAGE_BYTES": config.stage_bytes, "BARRIERS_AT": staging.barriers_at},
-        {"WATCHDOG": os.environ.get("GEMMSMITH_WATCHDOG") == "1"},
     ]
 
 

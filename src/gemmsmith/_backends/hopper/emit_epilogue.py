@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from gemmsmith._backends.hopper.access import Access, Traffic, batch_strides
+from gemmsmith._backends.hopper.access import MATRICES, Access, Traffic, row_map
 from gemmsmith._backends.hopper.addresses import Addresses
 from gemmsmith._backends.hopper.arguments import Arguments, TensorMap
 from gemmsmith._backends.hopper.config import Config, fold_rows, tile_groups
@@ -42,16 +42,19 @@ class EpilogueWriter:
         self.places: list[str] = []
         self.members: dict[str, str] = {}  # each one's type
         self.names: dict[str, int] = {}
-        # The swizzle wants each window aligned to its size, so the largest come first.
-        self.offsets: dict[int, int] = {}
-        for paths in (("Matrix",), ("ShiftedOutput",), ("RowVector", "ColumnVector")):
-            end = 0
-            for access in sorted(task.by_path(*paths), key=lambda access: -access.group_bytes):
-                self.offsets[id(access)] = end
-                window = window_bytes(access, staging.step_groups)
-                end += {"Matrix": window, "ShiftedOutput": 2 * window}.get(access.path) or vector_bytes(
-                    access, config, task
-                )
+        self.offsets: dict[int, int] = {}  # of each access's buffer, within its part of shared memory
+        step = staging.step_groups
+        self.lay_out(task.by_path(*MATRICES), lambda access: window_bytes(access, step))
+        self.lay_out(task.by_path("ShiftedOutput"), lambda access: 2 * window_bytes(access, step))
+        self.lay_out(task.by_path("RowVector", "ColumnVector"), lambda access: vector_bytes(access, config, task))
+        for batch in (batch for traffic in task.traffic for batch in traffic.bulk_batches()):
+            self.lay_out(batch, lambda access: window_bytes(access, step))
+
+    def lay_out(self, accesses: Iterable[Access], size: Callable[[Access], int]) -> None:
+        """The largest come first, which keeps each aligned."""
+        end = 0
+        for access in sorted(accesses, key=size, reverse=True):
+            self.offsets[id(access)], end = end, end + size(access)
 
     def write(self) -> list[str]:
         body = [line for traffic in self.task.traffic for line in self.segment(traffic)]
@@ -78,21 +81,24 @@ class EpilogueWriter:
         spelled: dict[object, str] = {}
         fetched: dict[object, str] = {}
         for access in traffic.reads:
-            name = self.capture(access, span)
+            name = self.name("capture")
+            self.members[name] = self.kind(name, access, span)
             for way, load in enumerate(access.members):
                 spelled[load], fetched[load] = f"{name}.values[{way}][e]", name
 
         results: list[Assignment] = []
-        before, after = [], []
+        names, before = {}, []
         for access in traffic.writes:
-            name, kind = self.output(access, span)
-            results += [
-                (f"{name}.values[{way}][e]", piece.value, access.dtype)
-                for way, piece in enumerate(access.members)
-                if isinstance(piece, Piece)
-            ]
-            before.append(f"{kind} {name};")
-            after.append(f"{name}.store(p, step, thread);")
+            name = names[id(access)] = self.name("output")
+            before.append(f"{self.kind(name, access, span)} {name};")
+            for way, piece in enumerate(access.members):
+                assert isinstance(piece, Piece)
+                results.append((f"{name}.values[{way}][e]", piece.value, access.dtype))
+        after = [
+            f"store_in_bulk(p, step, thread, {', '.join(names[id(a)] for a in batch)});"
+            for batch in traffic.bulk_batches()
+        ]
+        after += [f"{names[id(a)]}.store(p, step, thread);" for a in traffic.writes if a.path != "BulkOutput"]
         for spread in segment.spreads:
             name = self.partial(spread, segment.first, span)
             results += [(f"{name}.values[{way}][e]", term, term.dtype) for way, term in enumerate(spread.terms)]
@@ -148,39 +154,35 @@ class EpilogueWriter:
         sizes = f"{len(value.args)}, {fold_rows(fold)}, {groups}, SPAN, {str(bool(fold.ends_at)).lower()}"
         return f"Fold<{fold.combiner}<{carried(value.dtype)}>, {sizes}>"
 
-    def capture(self, access: Access, span: tuple[str, str]) -> str:
-        name = self.name("capture")
-        at = f", {self.offsets[id(access)]}" if id(access) in self.offsets else ""
-        self.members[name] = f"{access.path}<{self.place_of(name, access, span)}{at}>"
-        return name
-
-    def output(self, access: Access, span: tuple[str, str]) -> tuple[str, str]:
-        name = self.name("output")
-        details = [self.place_of(name, access, span)]
-        if access.path == "BulkOutput":
-            details.append(str(self.tensor_map(access)))
-        elif access.path == "ShiftedOutput":
-            details.append(str(self.offsets[id(access)]))
-        elif access.path == "CoarseOutput":
-            assert isinstance(access.members[0], Piece)
-            details += map(str, access.members[0].grain)
-        return name, f"{access.path}<{', '.join(details)}>"
-
-    def tensor_map(self, access: Access) -> int:
-        problem, size, ways = self.task.problem, access.dtype.itemsize, len(access.members)
-        strides = batch_strides(problem, access.address)
-        assert strides is not None and access.node is not None
-        self.arguments.maps.append(
-            TensorMap(
-                self.addresses.tensors[access.node],
-                access.address.offset * size,
-                size,
-                (Index(0, access.address.along("column")).last + ways, problem.m, problem.batches),
-                tuple(stride * size or ALIGNMENT for stride in strides),
-                (self.staging.step_groups * ways, 16, 1),
+    def kind(self, name: str, access: Access, span: tuple[str, str]) -> str:
+        """The C++ type that moves an access's elements."""
+        details, extras = [self.offsets[id(access)]] if id(access) in self.offsets else [], []
+        if isinstance(piece := access.members[0], Piece) and access.path == "CoarseOutput":
+            details += piece.grain
+        if access.path in ("BulkMatrix", "BulkOutput"):
+            rows, size, ways = row_map(self.task.problem, access.address), access.dtype.itemsize, len(access.members)
+            assert rows is not None and access.node is not None
+            details.append(len(self.arguments.maps))
+            self.arguments.maps.append(
+                TensorMap(
+                    self.addresses.tensors[access.node],
+                    access.address.offset * size,
+                    size,
+                    (Index(0, access.address.along("column")).last + ways, rows.period, rows.batches),
+                    (rows.stride * size or ALIGNMENT, rows.batch_stride * size or ALIGNMENT),
+                    (self.staging.step_groups * ways, 16, 1),
+                )
             )
-        )
-        return len(self.arguments.maps) - 1
+            if access.path == "BulkMatrix":
+                wrapped = f"r % {self.arguments.count(rows.period)}" if rows.period < self.task.problem.m else "r"
+                extras = [
+                    f"DEVICE static int row_in_map(const Params& p, u32 r) {{ return {wrapped}; }}",
+                    f"static constexpr bool BATCHED = {str(rows.batches > 1).lower()};",
+                ]
+        row = self.addresses.row(access.node, access.address, access.lookup)
+        column = self.addresses.column(access.address, access.count)
+        place = self.place(name, access.dtype, len(access.members), span, row, column, extras)
+        return f"{access.path}<{', '.join([place, *map(str, details)])}>"
 
     def partial(self, spread: Spread, first: int, span: tuple[str, str]) -> str:
         name, buffer, arguments = self.name("partial"), self.buffers[spread.node], self.arguments
@@ -208,14 +210,16 @@ class EpilogueWriter:
         number = f"(x + {self.arguments.count(digit.lead)})" if digit.lead else "x"
         return f"{number} % {digit.period} / {digit.unit}" if digit.period else f"{number} / {digit.unit}"
 
-    def place_of(self, member: str, access: Access, span: tuple[str, str]) -> str:
-        row, column = (
-            self.addresses.row(access.node, access.address, access.lookup),
-            self.addresses.column(access.address, access.count),
-        )
-        return self.place(member, access.dtype, len(access.members), span, row, column)
-
-    def place(self, member: str, dtype: torch.dtype, ways: int, span: tuple[str, str], row: str, column: str) -> str:
+    def place(
+        self,
+        member: str,
+        dtype: torch.dtype,
+        ways: int,
+        span: tuple[str, str],
+        row: str,
+        column: str,
+        extras: Sequence[str] = (),
+    ) -> str:
         name = member.capitalize()
         self.places += [
             f"struct {name} {{",
@@ -225,6 +229,7 @@ class EpilogueWriter:
             f"  DEVICE static int count(const Params& p) {{ return {span[1]}; }}",
             f"  DEVICE static auto row(const Params& p, u32 r) {{ return {row}; }}",
             f"  DEVICE static i64 column(const Params& p, u32 x) {{ return {column}; }}",
+            *indent(extras),
             "};",
             "",
         ]

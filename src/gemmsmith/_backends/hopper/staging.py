@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from gemmsmith._backends.hopper.access import STEP_WIDTHS, Access
+from gemmsmith._backends.hopper.access import MATRICES, STEP_WIDTHS, Access
 from gemmsmith._backends.hopper.config import MAX_STAGES, Config, tile_groups
 from gemmsmith._backends.hopper.task import Task
 from gemmsmith._epilogue.scalar import CARRIER
@@ -15,6 +15,7 @@ SHARED_BYTES = 227 * 1024
 CONSUMER_WARPS = 8
 UNROLLED_INSTRUCTIONS = 4096  # past this an epilogue loops, to keep its code and its compile time small
 MAX_LOAD_STEPS = 8
+MAX_SPAN = 16
 
 
 @dataclass(frozen=True)
@@ -54,8 +55,12 @@ class Staging:
         return self.exchange_at + self.exchange_bytes
 
     @property
-    def shared_bytes(self) -> int:
+    def load_barriers_at(self) -> int:
         return self.barriers_at + 16 * MAX_STAGES
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.load_barriers_at + 8 * CONSUMER_WARPS * MAX_SPAN
 
 
 def window_bytes(access: Access, step_groups: int) -> int:
@@ -90,19 +95,28 @@ def _least(config: Config, task: Task, width: int) -> Staging:
     groups = tile_groups(config, task)
     together = math.lcm(width, *(groups if fold.ends_at else fold.groups for fold in task.folds))
     tall = [together // 4 if fold.groups == 1 else together // fold.groups + 1 for fold in task.folds if fold.rows > 16]
+    slots = [batch for traffic in task.traffic for batch in traffic.bulk_batches()]
+    slots += [[access] for access in task.by_path("ScatteredOutput")]
     return Staging(
         step_groups=width,
         span=together // width,
         unroll=task.instructions * config.accumulators / task.plan.columns.parts <= UNROLLED_INSTRUCTIONS,
         stores_at=config.stages * config.stage_bytes,
         store_slots=1,
-        store_bytes=max((window_bytes(a, width) for a in task.by_path("BulkOutput", "ScatteredOutput")), default=0),
+        store_bytes=_aligned_room(slots, width),
         load_steps=together // width,
-        load_bytes=sum(window_bytes(access, width) for access in task.by_path("Matrix")),
+        load_bytes=_aligned_room([task.by_path(*MATRICES)], width),
         ring_bytes=sum(2 * window_bytes(access, width) for access in task.by_path("ShiftedOutput")),
         vector_bytes=sum(vector_bytes(access, config, task) for access in task.by_path("RowVector", "ColumnVector")),
         exchange_bytes=CONSUMER_WARPS * 4 * 8 * max(tall, default=0),  # four lanes, and states of up to 8 bytes
     )
+
+
+def _aligned_room(batches: list[list[Access]], width: int) -> int:
+    """Room for any one batch of windows. A swizzle repeats every 8 rows, and each batch must start where it does."""
+    sizes = [[window_bytes(access, width) for access in batch] for batch in batches if batch]
+    repeat = max(map(max, sizes), default=2) // 2
+    return -(-max(map(sum, sizes), default=0) // repeat) * repeat
 
 
 def registers(config: Config, task: Task, staging: Staging) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from gemmsmith._backends.hopper.access import STEP_WIDTHS, Access, Path, Traffic, route
+from gemmsmith._backends.hopper.access import MATRICES, STEP_WIDTHS, Access, Path, Traffic, route
 from gemmsmith._backends.hopper.operands import Operands, arrange
 from gemmsmith._epilogue import scalar
 from gemmsmith._epilogue.elements import Load
@@ -17,12 +17,13 @@ from gemmsmith._epilogue.segments import loads
 from gemmsmith._problem import Layout, Problem
 from gemmsmith._target import Target
 
-WINDOWED = ("Matrix", "BulkOutput", "ShiftedOutput", "ScatteredOutput")
+WINDOWED = (*MATRICES, "BulkOutput", "ShiftedOutput", "ScatteredOutput")
 # The instructions that it takes to move one element.
 MOVING: dict[Path, float] = {
     "RowVector": 0.1,
     "ColumnVector": 0.3,
-    "Matrix": 1.5,
+    "BulkMatrix": 1.3,
+    "GatheredMatrix": 4,
     "Scattered": 12,
     "BulkOutput": 0.7,
     "ShiftedOutput": 8,
@@ -144,8 +145,11 @@ class Task:
 
     @cached_property
     def windows(self) -> float:
-        """How many a step passes through shared memory."""
-        return self._mean(sum(a.path in WINDOWED for a in t.reads + t.writes) for t in self.traffic)
+        """How many times a step waits for shared memory."""
+        others = ("ShiftedOutput", "ScatteredOutput", "GatheredMatrix")
+        return self._mean(
+            len(t.bulk_batches()) + sum(a.path in others for a in t.reads + t.writes) for t in self.traffic
+        )
 
     @cached_property
     def group_bytes(self) -> float:

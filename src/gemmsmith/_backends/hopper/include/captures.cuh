@@ -8,6 +8,7 @@ struct Capture {
   DEVICE void prefetch(const auto& p, Step step, const Thread& thread) {}  // during them, for steps too far off to request
   DEVICE void stage(const Thread& thread) {}  // after them
   DEVICE void request(const auto& p, Step step, const Thread& thread) {}  // LOAD_STEPS steps ahead
+  DEVICE void request_bulk(const auto& p, Step step, const Thread& thread) {}  // the same, by one lane
   DEVICE void fetch(const auto& p, Step step, const Thread& thread) {}
 };
 
@@ -54,13 +55,9 @@ struct Vector : Capture {
 template <class Place, int At> using RowVector = Vector<Place, true, At>;
 template <class Place, int At> using ColumnVector = Vector<Place, false, At>;
 
-// A matrix with aligned rows. Each warp copies its own windows, LOAD_STEPS ahead: four lanes to a row, so that a thread
-// needs pointers to its two accumulator rows alone, and any row can be anywhere.
+// A matrix with aligned rows. Each warp loads its own windows, LOAD_STEPS ahead.
 template <class Place, int At>
-struct Matrix : Capture, Window<Place> {
-  using Buffer = Window<Place>;
-  static constexpr int GROUP_BYTES = Buffer::ROW_BYTES / STEP_GROUPS;
-
+struct Staged : Capture, Window<Place> {
   DEVICE static u32 buffer(Step step, const Thread& thread) {
     return LOADS_AT + (thread.warp * LOAD_STEPS + step.number % LOAD_STEPS) * LOAD_BYTES + At;
   }
@@ -69,6 +66,27 @@ struct Matrix : Capture, Window<Place> {
     const int group = step.group + thread.lane / 16 * STEP_GROUPS / 2;
     prefetch_to_l2(nearest_row<Place>(p, step.batch, step.row + thread.lane % 16) + nearest_column<Place>(p, group));
   }
+
+  DEVICE void fetch(const auto& p, Step step, const Thread& thread) { this->read(buffer(step, thread), thread.lane); }
+};
+
+DEVICE u32 load_barrier(const Thread& thread, int step) { return LOAD_BARRIERS_AT + 8 * (thread.warp * LOAD_STEPS + step % LOAD_STEPS); }
+
+// Evenly spaced rows come by the copy engine. They may repeat, as a sequence's positions do through a batch.
+template <class Place, int At, int Map>
+struct BulkMatrix : Staged<Place, At> {
+  DEVICE void request_bulk(const auto& p, Step step, const Thread& thread) {
+    const int x = max(step.group - Place::first(p), 0);
+    load_window(this->buffer(step, thread), p.maps[Map], load_barrier(thread, step.number), Place::column(p, x),
+                Place::row_in_map(p, step.row), Place::BATCHED ? step.batch : 0);
+  }
+};
+
+// Rows that may be anywhere are copied by four lanes each, so that a thread needs pointers to its own two rows alone.
+template <class Place, int At>
+struct GatheredMatrix : Staged<Place, At> {
+  using Buffer = Window<Place>;
+  static constexpr int GROUP_BYTES = Buffer::ROW_BYTES / STEP_GROUPS;
 
   DEVICE void request(const auto& p, Step step, const Thread& thread) {
     const int x = step.group - Place::first(p);
@@ -81,11 +99,9 @@ struct Matrix : Capture, Window<Place> {
 #pragma unroll
       for (int piece = 0; piece < Buffer::ROW_BYTES; piece += 64)
         if (const int byte = piece + thread.lane % 4 * 16; byte < bytes)
-          copy_16_bytes(buffer(step, thread) + swizzled<Buffer::ROW_BYTES>(row, byte), from + byte, min(bytes - byte, 16));
+          copy_16_bytes(this->buffer(step, thread) + swizzled<Buffer::ROW_BYTES>(row, byte), from + byte, min(bytes - byte, 16));
     }
   }
-
-  DEVICE void fetch(const auto& p, Step step, const Thread& thread) { Buffer::read(buffer(step, thread), thread.lane); }
 };
 
 // Anything else is read element by element, when it is needed.

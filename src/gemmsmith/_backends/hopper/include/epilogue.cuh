@@ -9,8 +9,34 @@ using Parts = float[SPAN][PARTS][ELEMENTS];
 
 template <class Epilogue>
 DEVICE void request_step(Epilogue& epilogue, const auto& p, Tile tile, const Thread& thread, int number) {
-  if (number < STEPS) epilogue.captures([&](auto& capture) { capture.request(p, Step(tile, thread, number), thread); });
-  commit_copies();  // even an empty group counts, so the wait is the same at every step
+  const Step step(tile, thread, number);
+  if (BULK_LOAD_BYTES > 0 && number < STEPS && elected()) {
+    expect_bytes(load_barrier(thread, number), BULK_LOAD_BYTES);
+    epilogue.captures([&](auto& capture) { capture.request_bulk(p, step, thread); });
+  }
+  if constexpr (LOAD_BYTES > BULK_LOAD_BYTES) {
+    if (number < STEPS) epilogue.captures([&](auto& capture) { capture.request(p, step, thread); });
+    commit_copies();  // even an empty group counts, so the wait is the same at every step
+  }
+}
+
+DEVICE void await_span(Thread& thread, int span) {
+  if constexpr (LOAD_BYTES > BULK_LOAD_BYTES) await_copies<LOAD_STEPS - SPAN>();
+#pragma unroll
+  for (int s = 0; BULK_LOAD_BYTES > 0 && s < SPAN; ++s) {
+    const int slot = (span * SPAN + s) % LOAD_STEPS;
+    await_barrier(load_barrier(thread, slot), thread.load_parities >> slot & 1);
+    thread.load_parities ^= 1 << slot;
+  }
+  __syncwarp();  // it also keeps the compiler from holding one slab's vectors in registers for the next
+}
+
+// Once for each warp, before its first tile.
+DEVICE void init_epilogue(const Thread& thread) {
+  if constexpr (BULK_LOAD_BYTES > 0) {
+    if (thread.lane < LOAD_STEPS) init_barrier(load_barrier(thread, thread.lane), 1);
+    __syncwarp();
+  }
 }
 
 template <class Epilogue>
@@ -38,10 +64,7 @@ DEVICE void finish_epilogue(Epilogue& epilogue, const auto& p, Tile tile, Thread
   }
 #pragma unroll(UNROLL ? STEPS / SPAN : 1)
   for (int span = 0; span < STEPS / SPAN; ++span) {
-    if constexpr (LOAD_BYTES > 0) {
-      await_copies<LOAD_STEPS - SPAN>();
-      __syncwarp();
-    }
+    await_span(thread, span);
     Parts parts;
     select(span, parts);
     epilogue.span(p, Step(tile, thread, span * SPAN), thread, parts);

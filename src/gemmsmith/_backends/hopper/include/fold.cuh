@@ -43,6 +43,7 @@ struct Fold {
   DEVICE void drop_padding(const auto& p, Step step, int lane, int first, int count) {
     const bool past_rows = Rows > 1 && step.row + 16 > p.shape.rows;
     if (!past_rows && !(Clipped && (step.group < first || step.group + STEP_GROUPS > first + count))) return;
+    __syncwarp();  // keeps this a branch, which is hardly ever taken, and not a select for every element
 #pragma unroll
     for (int i = 0; i < Terms * ELEMENTS; ++i) {
       const int e = i % ELEMENTS;

@@ -81,6 +81,7 @@ DEVICE void consume(const Params& params, Schedule schedule, Thread thread) {
     Turns::hand_over(1);
     pass_tile();
   }
+  init_epilogue(thread);
   typename Operands::Accumulator acc;
   while (!schedule.done()) {
     const Tile tile = schedule.tile();

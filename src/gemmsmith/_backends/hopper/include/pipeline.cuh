@@ -25,18 +25,13 @@ struct Ring {
     stage = (stage + stages) % STAGES;
   }
 
-  DEVICE void await_empty() const { await(empty(stage), parity ^ 1); }
-  DEVICE void await_full() const { await(full(stage), parity); }
+  DEVICE void await_empty() const { await_barrier(empty(stage), parity ^ 1); }
+  DEVICE void await_full() const { await_barrier(full(stage), parity); }
 
   DEVICE static void release(u32 stage, int lane) {
     if (lane >= CLUSTER) return;
     if constexpr (CLUSTER > 1) arrive_in_block(empty(stage), lane);
     else arrive(empty(stage));
-  }
-
-  DEVICE static void await(u32 barrier, u32 parity) {
-    for (int tries = 0; !try_barrier(barrier, parity); ++tries)
-      if (WATCHDOG && tries > 1 << 20) trap();  // a slip in the protocol becomes an error, not a hang
   }
 };
 

@@ -7,6 +7,7 @@ template <class Epilogue, class Params>
 DEVICE void run_pointwise(const Params& params) {
   Thread thread{int(__shfl_sync(~0u, threadIdx.x / 32, 0)), int(threadIdx.x % 32)};
   const Tile tile = locate_tile(params.shape, blockIdx.x, 0);
+  init_epilogue(thread);
   await_previous_kernel();
   Epilogue epilogue;
   start_epilogue(epilogue, params, tile, thread);

@@ -11,20 +11,27 @@ DEVICE u32 claim_store_slot(Thread& thread) {
 }
 
 // Aligned rows go through the copy engine, which clips them at the edges.
-template <class Place, int Map>
+template <class Place, int At, int Map>
 struct BulkOutput : Window<Place> {
-  DEVICE void store(const auto& p, Step step, Thread& thread) {
-    const u32 buffer = claim_store_slot(thread);
-    this->write(buffer, thread.lane);
-    publish_to_copy_engine();
-    __syncwarp();
-    if (elected()) {
-      const int x = step.group - Place::first(p);
-      if (u32(x) < u32(Place::count(p))) store_box(p.maps[Map], buffer, Place::column(p, x), step.row, step.batch);
-      commit_stores();
-    }
+  DEVICE void stage(u32 slot, const Thread& thread) { this->write(slot + At, thread.lane); }
+
+  DEVICE void send(const auto& p, Step step, u32 slot) {
+    const u32 x = step.group - Place::first(p);
+    if (x < u32(Place::count(p))) store_box(p.maps[Map], slot + At, Place::column(p, x), step.row, step.batch);
   }
 };
+
+// The fence is the dear part, so several outputs share a slot and a fence.
+DEVICE void store_in_bulk(const auto& p, Step step, Thread& thread, auto&... outputs) {
+  const u32 slot = claim_store_slot(thread);
+  (outputs.stage(slot, thread), ...);
+  publish_to_copy_engine();
+  __syncwarp();
+  if (elected()) {
+    (outputs.send(p, step, slot), ...);
+    commit_stores();
+  }
+}
 
 // Dense rows that start anywhere, as with 50257 columns. Stores that fill only part of a 32-byte sector are slow. So
 // each row is staged in a ring two steps long, shifted as it is in memory, and leaves in whole sectors; what is left

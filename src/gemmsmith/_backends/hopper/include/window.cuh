@@ -19,9 +19,15 @@ constexpr int TURN_BARRIERS = 1, CONSUMER_BARRIERS = 3;
 DEVICE void sync_consumer(int consumer) { sync_threads(CONSUMER_BARRIERS + consumer, 128); }
 DEVICE void sync_consumers() { sync_threads(CONSUMER_BARRIERS + 2, 256); }
 
+DEVICE void await_barrier(u32 barrier, u32 parity) {
+  for (int tries = 0; !try_barrier(barrier, parity); ++tries)
+    if (WATCHDOG && tries > 1 << 20) trap();  // a slip in the protocol becomes an error, not a hang
+}
+
 struct Thread {
   int warp, lane;  // among the consumers
   u32 store_slot = 0;
+  u32 load_parities = 0;  // a bit for each of the warp's LOAD_STEPS barriers
 
   DEVICE int consumer() const { return warp / 4; }
   DEVICE int consumer_row() const { return PINGPONG ? 0 : consumer() * CONSUMER_ROWS; }
