@@ -13,6 +13,7 @@ from torch._functorch.autograd_function import autograd_function_apply
 from torch._subclasses.fake_tensor import is_fake as is_stand_in
 from torch.amp.autocast_mode import _enter_autocast, _exit_autocast
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils._pytree import tree_leaves
 
 __all__ = ["graph_break", "is_stand_in"]
 
@@ -28,10 +29,19 @@ SPELLINGS: dict[Any, str] = {
     _exit_autocast: "exit_autocast",
     _C._set_grad_enabled: "set_grad_enabled",
     _C._autograd._get_data_attr: "torch.detach",
-    torch._refs.tensor: "torch.tensor",
+    torch._refs.tensor: "sym_tensor",
 }
+
+
+def _tensor(data: Any, **options: Any) -> Any:
+    is_symbolic = any(isinstance(leaf, torch.SymInt | torch.SymFloat) for leaf in tree_leaves(data))
+    make: Any = torch._refs.tensor if is_symbolic else torch.tensor
+    return make(data, **options)
+
+
 # As `math.sqrt` and the like, but they leave a symbolic number symbolic.
 SYMBOLIC_MATH = {name.lstrip("_"): value for name, value in vars(torch).items() if name.startswith(("sym_", "_sym_"))}
+SYMBOLIC_MATH["sym_tensor"] = _tensor
 
 
 def graph_operator(name: str, run: Callable[..., Any]) -> Callable[..., Any]:

@@ -57,15 +57,8 @@ def _inline(
 ) -> Sequence[Tensor]:
     """Leaves the whole epilogue to the compiler, after our bare product."""
     (marker,) = (node for node in module.graph.nodes if node.target is accumulator)
-    _warn.Notice(
-        [
-            Unfused(
-                name,
-                line or encode.line_of(marker),
-                f"{reason}, so all of the epilogue is rounded as PyTorch rounds it",
-            )
-        ]
-    ).give()
+    reason += ", so all of the epilogue is rounded as PyTorch rounds it"
+    _warn.Notice([Unfused(name, line or encode.line_of(marker), reason)]).give()
     bare = replace(body, graph=_BARE, tensors=(), sizes=(), floats=())
     (acc,) = _call(bare, _bare, inputs)
     known = {marker: acc, **dict(zip(encode.placeholders(module), inputs, strict=True))}

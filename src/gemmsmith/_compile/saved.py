@@ -23,7 +23,7 @@ _LOG = "<step>"
 
 
 def names(joint: Joint) -> list[str]:
-    """A name for each node. A view is named after its source, since at some sizes it shows everything and is left out."""
+    """A name for each node. A view is named after its source, which takes its place where it shows all of it."""
     found: list[str] = []
     counts: collections.Counter[str] = collections.Counter()
     for node in joint.program.nodes:
