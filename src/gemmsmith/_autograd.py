@@ -14,11 +14,11 @@ from gemmsmith._bounded import Bounded
 from gemmsmith._epilogue import gradient
 from gemmsmith._epilogue.plan import Unfused
 from gemmsmith._ir import ACC, VIEWS, Program, Trace
-from gemmsmith._prepare import Work
+from gemmsmith._prepare import Settings, Work
 from gemmsmith._problem import ALIGNMENT
 from gemmsmith._product_gradients import Multiply, Operand, operand_gradients
-from gemmsmith._request import Signature, matrices
-from gemmsmith._torch import is_batched, is_transformed, no_autocast
+from gemmsmith._request import Signature, check_tensor, matrices
+from gemmsmith._torch import is_batched, is_transformed, is_zero_tensor, no_autocast
 
 SECOND_DERIVATIVE = (
     "A second derivative through this epilogue is not supported. Call the product with no epilogue, and apply the "
@@ -38,7 +38,7 @@ class Step:
     ) -> None:
         assert found.joint is not None
         self.signature, self.joint, self.multiply = signature, found.joint, multiply
-        self.device, self.settings = work.device, work.settings._replace(config=(), backend="torch")
+        self.device, self.settings = work.device, backward_settings(work.settings)
         self.dtype, self.columns = operands[0].dtype, work.operands[1].shape[-1]
         self.devices = [tensor.device for tensor in found.inputs]
         self.joint_numbers, self.results = found.joint_numbers, len(self.joint.seeds)
@@ -52,7 +52,7 @@ class Step:
         self.shows_input = [_shows_input(forward.program, output) for output in forward.program.outputs]
         self.constant = [place for place, seed in enumerate(self.joint.seeds) if seed is None]
         # What it takes to save a value is not the user's concern.
-        plain = work._replace(settings=self.settings._replace(backend="torch"))
+        plain = work._replace(settings=Settings("torch"))
         self.unfused: tuple[Unfused, ...] = runner.unfused and _run.runner(plain).unfused
         self.backwards: Bounded[_Backward] = Bounded(MAX_BACKWARDS)
 
@@ -82,9 +82,10 @@ class Step:
         try:
             key: Hashable = tuple([t if t is None else _layout(t) for t in tensors])
         except RuntimeError:
-            refuse_transforms(seeds)
+            _check_gradients(seeds)
             raise
         if (backward := self.backwards.get(key)) is None:
+            _check_gradients(seeds)
             backward = self.backwards.remember(key, _Backward(self, tensors))
         found = backward(tensors)
 
@@ -106,14 +107,25 @@ def refuse_transforms(tensors: Sequence[Tensor | None]) -> None:
         ) from None
 
 
+def backward_settings(settings: Settings) -> Settings:
+    """`config` was meant for the forward's product."""
+    return settings._replace(config=())
+
+
 def wanted_operands(operands: Sequence[Tensor], found: Trace) -> list[Operand | None]:
     reached = found.joint is not None and ACC in found.joint.targets
     return [Operand.of(operand) if reached and operand.requires_grad else None for operand in operands]
 
 
+def _check_gradients(seeds: Sequence[Tensor | None]) -> None:
+    refuse_transforms(seeds)
+    for seed in seeds:
+        if seed is not None:
+            check_tensor("a result's gradient", seed)
+
+
 def _layout(t: Tensor) -> Hashable:
-    address = t.data_ptr()
-    return t.stride(), t.dtype, t.device, t.is_neg(), address % ALIGNMENT if address else None
+    return t.stride(), t.dtype, t.device, type(t), t.is_neg(), is_zero_tensor(t), t.data_ptr() % ALIGNMENT
 
 
 def _shows_input(program: Program, index: int) -> bool:
@@ -124,7 +136,7 @@ def _shows_input(program: Program, index: int) -> bool:
 
 def _in_memory(tensor: Tensor) -> Tensor:
     """Autograd passes on tensors whose memory lacks their sign, and zeros that have no memory at all."""
-    if tensor.data_ptr() or tensor.is_meta or not tensor.numel():
+    if not is_zero_tensor(tensor):
         return tensor.resolve_neg()
     return torch.zeros((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape)
 

@@ -13,6 +13,7 @@ from gemmsmith import _autograd, _outs, _run, _warn
 from gemmsmith._backends import reference
 from gemmsmith._bounded import Bounded
 from gemmsmith._epilogue import captures
+from gemmsmith._epilogue.backward import gist
 from gemmsmith._epilogue.plan import Unfused
 from gemmsmith._epilogue.trace import NeedsValues, is_tracing, trace
 from gemmsmith._errors import EpilogueError
@@ -92,7 +93,7 @@ def traced_with_backward(checked: Request, captured: Sequence[Tensor]) -> Trace:
         if error.__cause__ is None:
             raise
         # It may be autograd that objects, as it does to a write to one of the results of `chunk`.
-        obstacle = str(error.__cause__).partition(". ")[0]
+        obstacle = gist(error.__cause__)
     return replace(traced(checked, captured), obstacle=obstacle)
 
 

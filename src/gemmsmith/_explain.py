@@ -2,33 +2,47 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from torch import Tensor
 
 from gemmsmith import _outs, _target
+from gemmsmith._autograd import backward_settings, wanted_operands
 from gemmsmith._backends.hopper.choose import Candidate, Choice
 from gemmsmith._backends.hopper.task import Task
-from gemmsmith._call import autocast, traced, work_of
-from gemmsmith._epilogue import captures
+from gemmsmith._call import autocast, needs_gradient, traced, traced_with_backward, untraced, work_of
+from gemmsmith._epilogue import captures, gradient
 from gemmsmith._epilogue.columns import ColumnMap
+from gemmsmith._epilogue.plan import SPANS_TILES
+from gemmsmith._epilogue.shapes import META, like
 from gemmsmith._epilogue.trace import NeedsValues
-from gemmsmith._ir import Node, Number, Ref, Trace, held
-from gemmsmith._prepare import Prepared, prepare
+from gemmsmith._ir import ACC, Node, Number, Program, Ref, Trace, held
+from gemmsmith._prepare import Prepared, Settings, Work, prepare
+from gemmsmith._problem import Problem
+from gemmsmith._product_gradients import Operand, operand_gradients
 from gemmsmith._products import linear, matmul, mm_plus_mm
 from gemmsmith._request import LINEAR, MATMUL, MM_PLUS_MM, Request, Signature, request
 
 SIGNATURES: dict[Any, Signature] = {matmul: MATMUL, linear: LINEAR, mm_plus_mm: MM_PLUS_MM}
+Stage = Literal["forward", "backward"]
 SHOWN_CANDIDATES = 6
+FOLDING = (
+    "A norm's scale is one number a row, so you can fold it into the next product, and then both fuse whole:",
+    "  h, squares = gs.linear(x, w1, lambda acc: (acc * gain, acc.float().square().mean(-1, keepdim=True)))",
+    "  y = gs.linear(h, w2, lambda acc: (acc * (squares + eps).rsqrt()).to(acc.dtype))",
+)
 PATHS = {
     "RowVector": "one value a row, staged in shared memory",
     "ColumnVector": "one value a column, staged in shared memory",
-    "Matrix": "copied ahead into shared memory",
+    "BulkMatrix": "loaded ahead into shared memory by the copy engine",
+    "GatheredMatrix": "copied ahead into shared memory, row by row",
     "Scattered": "read element by element, which is slow",
     "BulkOutput": "stored by the copy engine",
     "ShiftedOutput": "stored by the threads in whole sectors, as its rows are not 16-byte aligned",
+    "CoarseOutput": "stored once for each block that is reduced",
     "ScatteredOutput": "stored element by element, as its rows are not dense",
 }
 
@@ -42,11 +56,16 @@ class Kernel:
     config: dict[str, Any]
     registers: int | None
     spill_bytes: int | None
+    stage: Stage
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """What `explain` found. Print it to read all of it."""
+    """What `explain` found. Print it to read all of it.
+
+    `kernels` are in the order they run: the forward's, and then, where gradients are needed, the backward's. The other
+    fields describe the forward.
+    """
 
     backend: str
     chosen_by: str
@@ -59,68 +78,179 @@ class Report:
 
 
 def explain(op: Callable[..., Any], *args: Any, target: str | None = None, **options: Any) -> Report:
-    """Says how `op(*args, **options)` would run, where `op` is `matmul`, `linear` or `mm_plus_mm`. Meta tensors will do.
+    """Says how `op(*args, **options)` would run, where `op` is `matmul`, `linear` or `mm_plus_mm`.
 
+    Meta tensors will do. If any tensor requires a gradient, the report covers the backward too.
     `target` is one of h100, h200, a100, l4, b200, rtx5090 and mi300x. By default it is the operands' GPU, or else h100.
     """
     if not any(op is product for product in SIGNATURES):
         raise TypeError(f"op must be gemmsmith's matmul, linear or mm_plus_mm, not {op!r}.")
     if target is not None and target not in list(_target.TARGETS):
         raise ValueError(f"target={target!r} is not known. The targets are {', '.join(_target.TARGETS)}.")
-    checked = _bind(op, *args, **options)
+    checked, operands = _bind(op, *args, **options)
     device = checked.device
     card = _target.of_device(device) if target is None and device.type == "cuda" else _target.TARGETS[target or "h100"]
 
-    key, captured = captures.read(checked.epilogue, checked.args) if checked.epilogue else ((), ())
-    notes, unfused = [], []
-    if key is None and checked.epilogue:
-        notes.append(f"It is traced on every call: {captures.doubt(checked.epilogue, checked.args)}")
-    try:
-        found = traced(checked, captured)
-    except NeedsValues as needs:
-        notes.append(
-            f"{needs.line}: the shape of {needs.name} depends on values, so all of the epilogue runs in PyTorch."
-        )
-        unfused.append(needs.name)
-        checked = _bare(checked)
-        found = traced(checked, ())
-    nodes = found.program.nodes
-    _outs.check_fit(checked, [(nodes[i].shape, nodes[i].dtype) for i in found.program.outputs])
-    if torch.is_grad_enabled() and any(t.requires_grad for t in (*checked.operands, *found.inputs)):
-        notes.append("This is the call under torch.no_grad(). With gradients, the epilogue runs in PyTorch.")
-    prepared = prepare(work_of(checked, found), card)
-    unfused += [entry.name for entry in prepared.plan.unfused] if prepared.plan else []
+    _outs.check_memory(checked.signature, checked.operands, [out for out in checked.outs if isinstance(out, Tensor)])
+    checked, found, notes, unfused = _traced(checked)
+    work, numbers = work_of(checked, found), found.numbers
+    joint = found.joint if needs_gradient(checked, found) else None
+    if joint:
+        forward = gradient.forward(joint)
+        work, numbers = work._replace(program=forward.program), tuple(found.joint_numbers[i] for i in forward.numbers)
+    prepared = plain = prepare(work, card)
+    if joint:  # what it takes to save a value is not the user's concern
+        plain = prepare(work._replace(program=found.program, settings=Settings("torch")), card)
+    unfused += [entry.name for entry in plain.plan.unfused] if plain.plan else []
 
     sections = {
         "Problem": _problem(checked, prepared, card),
-        "Analysis": [*_analysis(found), *notes],
+        "Analysis": [*_analysis(work.program, numbers), *notes],
         "Plan": _plan(prepared),
     }
-    kernels, selection = [], [f"Back end: {prepared.backend}, because {prepared.why}."]
-    if (choice := prepared.choice) is not None:
-        for kernel in choice.kernels:
-            source, binary = kernel.source, kernel.binary
-            counts = (binary.registers, binary.spill_bytes) if binary else (None, None)
-            title = f"Source of {source.name} (.kernels[{len(kernels)}].source adds the headers)"
-            sections[title] = source.own_text.splitlines()
-            kernels.append(Kernel(source.name, source.text, dict(source.config), *counts))
-        sections["Candidates"] = _candidates(choice)
-        selection += _selection(choice, checked)
+    kernels: list[Kernel] = []
+    selection = [f"Back end: {prepared.backend}, because {prepared.why}."]
+    sections |= _sources(prepared, kernels, "forward")
+    if prepared.plan and any(entry.reason == SPANS_TILES for entry in prepared.plan.unfused):
+        sections["Plan"] += FOLDING
+    if prepared.choice is not None:
+        sections["Candidates"] = _candidates(prepared.choice)
+        selection += _selection(prepared.choice, checked)
     sections["Selection"] = selection
+    chosen_by = "config" if kernels and checked.options.config else "heuristic"
+    if joint:
+        sections |= _backward(checked, operands, found, card, kernels)
     text = "\n\n".join(
         "\n".join([title, *(f"  {line}".rstrip() for line in lines)]) for title, lines in sections.items()
     )
-    return Report(
-        prepared.backend, "config" if kernels and checked.options.config else "heuristic", kernels, unfused, text
-    )
+    return Report(prepared.backend, chosen_by, kernels, unfused, text)
 
 
-def _bind(op: Callable[..., Any], /, *args: Any, **options: Any) -> Request:
+def _traced(checked: Request) -> tuple[Request, Trace, list[str], list[str]]:
+    """The call that kernels are given, and its trace. Then notes, and the ops that keep the epilogue out of it."""
+    key, captured = captures.read(checked.epilogue, checked.args) if checked.epilogue else ((), ())
+    notes = []
+    if key is None and checked.epilogue:
+        notes.append(f"It is traced on every call: {captures.doubt(checked.epilogue, checked.args)}")
+    try:
+        found = traced_with_backward(checked, captured)
+    except NeedsValues as needs:
+        cause, unfused = f"{needs.line}: the shape of {needs.name} depends on values", [needs.name]
+    else:
+        nodes = found.program.nodes
+        _outs.check_fit(checked, [(nodes[i].shape, nodes[i].dtype) for i in found.program.outputs])
+        if found.joint or not needs_gradient(checked, found):
+            return checked, found, notes, []
+        cause, unfused = f"Its backward cannot be traced ({found.obstacle})", [one.name for one in untraced(found)]
+    notes.append(f"{cause}, so all of the epilogue runs in PyTorch.")
+    bare = _bare(checked)
+    return bare, traced_with_backward(bare, ()), notes, unfused
+
+
+def _listed(prepared: Prepared, stage: Stage) -> Iterator[Kernel]:
+    for kernel in prepared.choice.kernels if prepared.choice else ():
+        source, binary = kernel.source, kernel.binary
+        registers, spill_bytes = (binary.registers, binary.spill_bytes) if binary else (None, None)
+        yield Kernel(source.name, source.text, dict(source.config), registers, spill_bytes, stage)
+
+
+def _sources(prepared: Prepared, kernels: list[Kernel], stage: Stage) -> dict[str, list[str]]:
+    """A section for each kernel, which is also added to `kernels`."""
+    sections = {}
+    for place, kernel in enumerate(prepared.choice.kernels if prepared.choice else (), len(kernels)):
+        title = f"Source of {kernel.source.name} (.kernels[{place}].source adds the headers)"
+        sections[title] = kernel.source.own_text.splitlines()
+    kernels += _listed(prepared, stage)
+    return sections
+
+
+def _backward(
+    checked: Request, operands: Sequence[Tensor], found: Trace, card: _target.Target, kernels: list[Kernel]
+) -> dict[str, list[str]]:
+    """The sections on the backward, for a dense gradient of every output. Its kernels are added to `kernels`."""
+    joint, names = found.joint, checked.signature.operands
+    assert joint is not None
+    forward, wanted = gradient.forward(joint), wanted_operands(operands, found)
+    arrived = tuple(seed is not None for seed in joint.seeds)
+    split = gradient.backward(joint, arrived, operands[0].dtype, checked.operands[1].shape[-1])
+    nodes, outputs = forward.program.nodes, forward.program.outputs
+    slots = {node.args[0]: i for i, node in enumerate(nodes) if node.kind == "input"}
+    biases = {ref for node in nodes if node.name == "bias" for ref in node.refs()}
+
+    def label(slot: int) -> str:
+        if slot not in slots:
+            return "a captured tensor"
+        return "bias" if slots[slot] in biases else f"the forward's %{slots[slot]}"
+
+    def blank(index: int) -> Tensor:
+        return torch.empty(nodes[index].shape, dtype=nodes[index].dtype, device=META)
+
+    tensors, labels, lines = [], [], []
+    for entry in forward.saved:
+        is_input = entry.kind == "input"
+        tensors.append(like(found.inputs[entry.place]) if is_input else blank(outputs[entry.place]))
+        labels.append(label(entry.place) if is_input else f"the forward's %{outputs[entry.place]}")
+        how = "captured" if is_input else "returned" if entry.place < len(arrived) else "stored for this alone"
+        lines.append(f"{_sized(labels[-1], tensors[-1])}, {how}")
+    extra = sum(blank(i).nbytes for i in outputs[len(arrived) :])
+    lines += [f"{_sized(names[place ^ 1], operands[place ^ 1])}, an operand" for place, w in enumerate(wanted) if w]
+    sections = {"Saved for the backward": [*lines, f"That is {extra} bytes beyond the call's arguments and results."]}
+
+    tensors += map(blank, outputs[: len(arrived)])
+    labels += [f"the gradient of output {place}" for place in range(len(arrived))]
+    inputs, read = [tensors[place] for place in split.inputs], [labels[place] for place in split.inputs]
+    settings = backward_settings(work_of(checked, found).settings)
+    lines, numbers = [], [found.joint_numbers[slot] for slot in split.numbers]
+    sections["Backward"] = lines
+    if split.program.outputs:
+        prepared = prepare(Work(split.program, (), inputs, META, settings), card)
+        lines += [*_analysis(split.program, numbers, read), *_plan(prepared)]
+        lines.append(f"Back end: {prepared.backend}, because {prepared.why}.")
+        sections |= _sources(prepared, kernels, "backward")
+    else:
+        lines.append("The epilogue's backward needs no kernel.")
+    results = [*read, *(f"%{i}" for i in split.program.outputs)]
+    for target, place, _ in split.gradients:
+        lines.append(f"The gradient of {'acc' if target == ACC else label(target)} is {results[place]}.")
+    if any(wanted):
+        sections["Products of the backward"] = _products(checked, operands, wanted, card, kernels)
+    return sections
+
+
+def _products(
+    checked: Request,
+    operands: Sequence[Tensor],
+    wanted: Sequence[Operand | None],
+    card: _target.Target,
+    kernels: list[Kernel],
+) -> list[str]:
+    names, lines = (name for name, operand in zip(checked.signature.operands, wanted, strict=True) if operand), []
+
+    def multiply(a: Tensor, b: Tensor) -> Tensor:
+        product = request(MATMUL, (a, b), None, (), None, {"backend": checked.options.backend})
+        prepared = prepare(work_of(product, traced(product, ())), card)
+        lines.append(f"The gradient of {next(names)}: {_sizes(prepared.problem)}")
+        if prepared.choice and prepared.task:
+            lines.append(f"  .kernels[{len(kernels)}]: {_describe(prepared.choice.chosen)}")
+            lines.extend(f"  {line}" for line in _traffic(prepared.task))
+        else:
+            lines.append(f"  Back end: {prepared.backend}, because {prepared.why}.")
+        kernels.extend(_listed(prepared, "backward"))
+        return torch.empty(product.shape, dtype=product.dtype, device=META)
+
+    d_acc = torch.empty(checked.shape, dtype=operands[0].dtype, device=META)
+    operand_gradients(checked.signature, d_acc, list(map(like, operands)), wanted, multiply)
+    return lines
+
+
+def _bind(op: Callable[..., Any], /, *args: Any, **options: Any) -> tuple[Request, Sequence[Tensor]]:
+    """The call, and its operands as the user gave them."""
     signature = SIGNATURES[op]
     count = len(signature.operands)
     given = [*args, *(options.pop(name, None) for name in (*signature.operands, "epilogue")[len(args) :])]
     operands, _ = autocast(given[:count])
-    return request(signature, operands, given[count], tuple(given[count + 1 :]), options.pop("bias", None), options)
+    bias = options.pop("bias", None)
+    return request(signature, operands, given[count], tuple(given[count + 1 :]), bias, options), operands
 
 
 def _bare(checked: Request) -> Request:
@@ -132,36 +262,45 @@ def _type(dtype: torch.dtype | None, shape: Any) -> str:
     return "several" if dtype is None else f"{str(dtype).removeprefix('torch.')}{list(shape)}"
 
 
-def _problem(checked: Request, prepared: Prepared, card: _target.Target) -> list[str]:
-    problem, signature = prepared.problem, checked.signature
+def _sized(name: str, tensor: Tensor) -> str:
+    return f"{name}: {_type(tensor.dtype, tensor.shape)}, {tensor.nbytes} bytes"
+
+
+def _sizes(problem: Problem) -> str:
     batch = f"a batch of {problem.batches}, each " if problem.batches > 1 else ""
-    depth = " + ".join(str(pair.k) for pair in problem.pairs)
-    lines = [f"{signature.name} on {card.name}: {batch}M={problem.m}, N={problem.n}, K={depth}"]
+    return f"{batch}M={problem.m}, N={problem.n}, K={' + '.join(str(pair.k) for pair in problem.pairs)}"
+
+
+def _problem(checked: Request, prepared: Prepared, card: _target.Target) -> list[str]:
+    signature = checked.signature
+    lines = [f"{signature.name} on {card.name}: {_sizes(prepared.problem)}"]
     for place, (name, x) in enumerate(zip(signature.operands, checked.operands, strict=True)):
         x = x.mT if place and signature.transposed else x
         lines.append(f"{name}: {_type(x.dtype, x.shape)}, strides {list(x.stride())}")
     return lines
 
 
-def _analysis(found: Trace) -> Iterator[str]:
+def _analysis(program: Program, numbers: Sequence[Any], inputs: Sequence[str] | None = None) -> Iterator[str]:
+    """A backward has `inputs` with names, and no `acc`."""
+
     def argument(value: Any) -> str:
         if isinstance(value, tuple):
             return f"[{', '.join(map(argument, value))}]"
         return (
             f"%{value.node}"
             if isinstance(value, Ref)
-            else repr(found.numbers[value.slot] if isinstance(value, Number) else value)
+            else repr(numbers[value.slot] if isinstance(value, Number) else value)
         )
 
     def operation(node: Node) -> str:
         if node.kind in ("acc", "input"):
-            return "acc" if node.kind == "acc" else "a captured tensor"
+            return "acc" if node.kind == "acc" else inputs[node.args[0]] if inputs else "a captured tensor"
         given = [*map(argument, node.args), *(f"{name}={argument(value)}" for name, value in node.kwargs)]
         return f"{str(node.op).split('.')[1] if node.op else node.kind}({', '.join(given)})"
 
-    for i, node in enumerate(found.program.nodes):
+    for i, node in list(enumerate(program.nodes))[inputs is not None :]:
         yield f"{f'%{i}: {_type(node.dtype, node.shape)} = {operation(node)}':72} {node.line or ''}"
-    yield f"Returns {', '.join(f'%{i}' for i in found.program.outputs)}."
+    yield f"Returns {', '.join(f'%{i}' for i in program.outputs)}."
 
 
 def _plan(prepared: Prepared) -> list[str]:
@@ -171,11 +310,13 @@ def _plan(prepared: Prepared) -> list[str]:
     lines = [_columns(plan.columns, prepared.problem.n)]
     if prepared.task:
         lines += _traffic(prepared.task)
+    middle = "product" if prepared.problem.pairs else "kernel"
     for when, nodes in (("Before", plan.head), ("After", plan.tail)):
         if nodes:
-            lines.append(f"{when} the product, PyTorch computes {', '.join(f'%{i}' for i in nodes)}.")
+            lines.append(f"{when} the {middle}, PyTorch computes {', '.join(f'%{i}' for i in nodes)}.")
     for entry in plan.unfused:
-        lines.append(f"Not fused: {entry.name}, at {entry.line}" + (f": {entry.reason}." if entry.reason else "."))
+        where = f", at {entry.line}" if entry.line else ""
+        lines.append(f"Not fused: {entry.name}{where}" + (f": {entry.reason}." if entry.reason else "."))
     if not plan.unfused:
         lines.append("Everything is fused." if prepared.task else "A kernel could fuse everything.")
     return lines
@@ -201,7 +342,8 @@ def _traffic(task: Task) -> Iterator[str]:
 def _describe(candidate: Candidate) -> str:
     config = candidate.config
     schedule = "ping-pong" if config.pingpong else "cooperative"
-    return f"{config.block_m}x{config.block_n} {schedule}, cluster {config.cluster_m}x{config.cluster_n}, {config.stages} stages"
+    cluster = f"{config.cluster_m}x{config.cluster_n}"
+    return f"{config.block_m}x{config.block_n} {schedule}, cluster {cluster}, {config.stages} stages"
 
 
 def _candidates(choice: Choice) -> list[str]:

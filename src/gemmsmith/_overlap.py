@@ -10,9 +10,12 @@ from torch import Tensor
 
 
 def overlaps(first: Tensor, second: Tensor) -> bool:
-    if first.device != second.device or first.is_meta or not first.numel() or not second.numel():
+    if first.device != second.device or not first.numel() or not second.numel():
         return False
-    if first.data_ptr() >= _end(second) or second.data_ptr() >= _end(first):
+    if first.is_meta:
+        if first.untyped_storage() is not second.untyped_storage():
+            return False
+    elif first.data_ptr() >= _end(second) or second.data_ptr() >= _end(first):
         return False
     return bool(np.shares_memory(_addresses(first), _addresses(second)))
 
@@ -36,9 +39,11 @@ def _end(tensor: Tensor) -> int:
 
 def _addresses(tensor: Tensor) -> Any:
     """An array at the tensor's addresses, which may be a GPU's: it must never be read."""
+    # NumPy takes no null address, which is where every meta tensor's storage starts.
+    start = 16 + int(tensor.storage_offset()) * tensor.itemsize if tensor.is_meta else tensor.data_ptr()
     interface = {
         "version": 3,
-        "data": (tensor.data_ptr(), True),
+        "data": (start, True),
         "typestr": f"|V{tensor.itemsize}",
         "shape": tuple(tensor.shape),
         "strides": tuple(stride * tensor.itemsize for stride in tensor.stride()),

@@ -13,7 +13,7 @@ from gemmsmith._backends import reference
 from gemmsmith._backends.hopper import nvrtc
 from gemmsmith._bounded import Bounded
 from gemmsmith._epilogue.plan import Unfused
-from gemmsmith._ir import Program, held
+from gemmsmith._ir import VIEWS, Program, held
 from gemmsmith._overlap import overlaps
 from gemmsmith._prepare import Prepared, Work, prepare
 from gemmsmith._problem import ALIGNMENT
@@ -63,7 +63,15 @@ def finish(
     """Computes `nodes` in PyTorch, and returns the program's outputs in their own dtypes."""
     captured = [i for i in program.outputs if program.nodes[i].kind == "input"]
     reference.evaluate(program, [*captured, *nodes], values, inputs, numbers, device)
-    return [values[i].to(program.nodes[i].dtype) for i in program.outputs]
+    results = [values[i].to(program.nodes[i].dtype) for i in program.outputs]
+    # A cast to the dtype that a value is held in copies nothing, where eager PyTorch's would.
+    owners: dict[int, int] = {}
+    for place, i in enumerate(program.outputs if len(results) > 1 else ()):
+        while program.nodes[i].kind in VIEWS:
+            i = program.nodes[i].args[0].node
+        if owners.setdefault(results[place].untyped_storage().data_ptr(), i) != i:
+            results[place] = results[place].clone()
+    return results
 
 
 class TorchRunner:

@@ -263,6 +263,7 @@ def has_own_functions(tensor: torch.Tensor) -> bool:
 
 
 dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
+is_zero_tensor: Callable[[torch.Tensor], bool] = torch.Tensor._is_zerotensor  # zeros that have no memory
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 # The handle of a device's current stream. A CPU build has none.
 current_stream: Callable[[int], int] = getattr(_C, "_cuda_getCurrentRawStream", cast(Any, None))

@@ -24,6 +24,11 @@ from gemmsmith._torch import (
 )
 
 
+def gist(error: BaseException) -> str:
+    """The first sentence of an error's message."""
+    return str(error).partition("\n")[0].partition(". ")[0].removesuffix(".") or type(error).__name__
+
+
 class Backward:
     """The backward's part in one trace."""
 
@@ -33,7 +38,6 @@ class Backward:
         self.boundary = 0
         self.seeded: list[bool] = []
         self.gradients: dict[int, int] = {}  # nodes, by target
-        self.obstacle: str | None = None
         recorder.differentiates = True
         product = recorder.builder.nodes[0]
         assert product.dtype is not None
@@ -54,8 +58,7 @@ class Backward:
         """A failure is only noted. Eager PyTorch might cope, and would not fail until the backward is asked for."""
         recorder = self.recorder
         self.boundary, self.seeded = len(recorder.builder.nodes), [output.requires_grad for output in outputs]
-        if recorder.hook:
-            self.obstacle = f"it calls {recorder.hook.name}"
+        if recorder.obstacle is not None:
             return
         recorder.in_backward = True
         calls = Calls(recorder)
@@ -65,7 +68,7 @@ class Backward:
         except Exception as error:
             recorder.stopped_by = recorder.stopped_by or error
         if recorder.stopped_by is not None:
-            self.obstacle = str(recorder.stopped_by).partition("\n")[0].rstrip(".") or repr(recorder.stopped_by)
+            recorder.obstacle = gist(recorder.stopped_by)
         recorder.stopped_by, calls.failure = None, None  # each closes a reference cycle
 
     def _differentiate(self, outputs: Sequence[Tensor], calls: Calls) -> None:
@@ -94,8 +97,8 @@ class Backward:
 
     def added_to(self, found: Trace, outputs: Sequence[int], slots: Mapping[int, int]) -> Trace:
         """`outputs` and `slots` are what `Builder.finish` was given for `found`."""
-        if self.obstacle is not None:
-            return replace(found, obstacle=self.obstacle)
+        if self.recorder.obstacle is not None:
+            return replace(found, obstacle=self.recorder.obstacle)
         count = len(found.inputs)
         seed_slots = {~place: count + place for place in range(len(outputs))}
         program, numbers, positions = self.recorder.builder.finish(

@@ -99,7 +99,7 @@ class Calls(TorchFunctionMode):
             return args[0].detach()
         if name in ("register_hook", "retain_grad"):
             # Only the function itself can give these a gradient to see.
-            recorder.without_gradient, recorder.hook = True, call.origin
+            recorder.without_gradient, recorder.obstacle = True, f"it calls {name}"
             with unobserved():
                 return func(torch.empty_strided((), (), requires_grad=True, device=META), *args[1:])
         if name in ("__getitem__", "__setitem__"):

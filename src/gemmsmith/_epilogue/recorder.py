@@ -57,7 +57,7 @@ class Recorder(StandIns, DispatchMode):
         self.call: Call | None = None
         self.compute: Callable[[int], Any] | None = None  # gives a node's real value, where the product is known
         self.without_gradient = False
-        self.hook: Origin | None = None  # a call that asks to see a gradient
+        self.obstacle: str | None = None  # why the backward cannot be traced
         self.in_backward = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -101,6 +101,9 @@ class Recorder(StandIns, DispatchMode):
         tensor, name = args[0], schema(op).name
         if self.is_capture(tensor):
             self.refuse_mutation()
+        if tensor.requires_grad and not self.in_backward and self.has_views(tensor):
+            # Autograd would replay those views on the tensor in its new shape.
+            self.obstacle = f"it calls {name} on a tensor that has views"
         if name in ("resize_", "resize_as_") and tensor.numel() == 0:
             shape = args[1] if name == "resize_" else tuple(args[1].shape)
             made = self._op(aten.empty.memory_format, (shape,), {"dtype": tensor.dtype})

@@ -125,6 +125,10 @@ class StandIns:
         """Whether `tensor` stands for a real tensor itself, rather than for a view of one."""
         return any(tensor is stand_in for stand_in in self._stand_ins.values())
 
+    def has_views(self, tensor: Tensor) -> bool:
+        whole = self.value(tensor)
+        return any(value.parent is whole for _, value in self._values.values())
+
     def value(self, tensor: Tensor) -> Value:
         return self._values[id(tensor)][1]
 
