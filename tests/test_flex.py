@@ -174,7 +174,7 @@ def test_a_bad_op_or_option_is_named(change, cause):
         gs.flex_gemm(**{"gemm_op": torch.mm, "gemm_args": (A, B), "epilogue_fn": F.relu} | change)
 
 
-@pytest.mark.parametrize(("op", "beta"), [(torch.addmm, 0.5), (aten.addmm.default, 0)], ids=str)
+@pytest.mark.parametrize(("op", "beta"), [(torch.addmm, 0.5), (aten.addmm.default, 0)], ids=["torch", "aten"])
 def test_it_compiles_whole(plain, op, beta):
     args = [arg.requires_grad_() for arg in arguments(plain, "addmm", torch.float32)]
     factors, options = {"alpha": 2, "beta": beta}, {"backend": "QUACK", "config": {"tile_m": 128, "other": 1}}

@@ -26,6 +26,7 @@ class Settings(NamedTuple):
     backend: str | None = None
     config: tuple[tuple[str, Any], ...] = ()
     fast_math: bool = False
+    batch_invariant: bool = False  # nothing that orders a sum may depend on the number of rows
 
 
 class Work(NamedTuple):
@@ -81,7 +82,7 @@ def prepare(work: Work, target: Target) -> Prepared:
     writes_out = bool(work.outs) and sorted(outputs) == sorted(planned.stored) and not planned.tail
     if writes_out:
         layouts |= {i: Layout.of(out) for i, out in zip(outputs, work.outs, strict=True) if out is not None}
-    task = Task(target, problem, planned, layouts, settings.fast_math)
+    task = Task(target, problem, planned, layouts, settings.fast_math, settings.batch_invariant)
     why = "it was asked for" if settings.backend else "the device has Hopper's tensor cores"
     return Prepared(problem, planned, "hopper", why, task, choose.choose(task, dict(settings.config)), writes_out)
 

@@ -39,6 +39,7 @@ class Task:
     plan: Plan
     layouts: Mapping[int, Layout]  # of each node that is loaded or stored
     fast_math: bool
+    batch_invariant: bool = False
 
     @cached_property
     def operands(self) -> Operands:
