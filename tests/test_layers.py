@@ -29,7 +29,7 @@ LAYERS = [
     ["_cache"],
     ["_epilogue"],
     ["_dynamo"],
-    ["_ir", "_problem", "_target", "_errors", "_torch", "_bounded"],
+    ["_ir", "_problem", "_target", "_errors", "_torch", "_bounded", "_invariance"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

@@ -3,6 +3,7 @@
 from gemmsmith._errors import EpilogueError, FusionWarning, RetraceWarning
 from gemmsmith._explain import explain
 from gemmsmith._flex import flex_gemm
+from gemmsmith._invariance import batch_invariant
 from gemmsmith._loss import linear_cross_entropy
 from gemmsmith._products import linear, matmul, mm_plus_mm
 
@@ -11,6 +12,7 @@ __all__ = [
     "EpilogueError",
     "FusionWarning",
     "RetraceWarning",
+    "batch_invariant",
     "explain",
     "flex_gemm",
     "linear",

@@ -114,7 +114,10 @@ def backward_settings(settings: Settings) -> Settings:
 
 def wanted_operands(operands: Sequence[Tensor], found: Trace) -> list[Operand | None]:
     reached = found.joint is not None and ACC in found.joint.targets
-    return [Operand.of(operand) if reached and operand.requires_grad else None for operand in operands]
+    wanted = [Operand.of(operand) if reached and operand.requires_grad else None for operand in operands]
+    if found.joint and found.joint.batch_invariant:  # in a transposed product, the rows would be columns
+        wanted[::2] = [left and left._replace(column_major=False) for left in wanted[::2]]
+    return wanted
 
 
 def _check_gradients(seeds: Sequence[Tensor | None]) -> None:
@@ -148,6 +151,7 @@ class _Backward:
         arrived = tuple(seed is not None for seed in tensors[len(step.saved) :])
         self.device, self.split = step.device, gradient.backward(step.joint, arrived, step.dtype, step.columns)
         self.numbers = [step.joint_numbers[slot] for slot in self.split.numbers]
+        self.invariant = step.settings.batch_invariant
         inputs = [_in_memory(tensors[place]) for place in self.split.inputs]
         self.in_memory = all(x is tensors[place] for x, place in zip(inputs, self.split.inputs, strict=True))
         work = Work(self.split.program, (), inputs, step.device, step.settings)
@@ -158,7 +162,8 @@ class _Backward:
         if not self.in_memory:
             values = list(map(_in_memory, values))
         if self.runner and torch.is_grad_enabled():  # PyTorch's ops can be differentiated again
-            values += _run.finish(program, range(1, len(program.nodes)), {}, values, self.numbers, self.device)
+            nodes = range(1, len(program.nodes))
+            values += _run.finish(program, nodes, {}, values, self.numbers, self.device, self.invariant)
         elif self.runner:
             values += self.runner((), values, self.numbers)
         found = {}

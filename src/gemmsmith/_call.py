@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -17,11 +18,12 @@ from gemmsmith._epilogue.backward import gist
 from gemmsmith._epilogue.plan import Unfused
 from gemmsmith._epilogue.trace import NeedsValues, is_tracing, trace
 from gemmsmith._errors import EpilogueError
+from gemmsmith._invariance import state
 from gemmsmith._ir import VIEWS, Trace, held
 from gemmsmith._prepare import Settings, Work
 from gemmsmith._problem import ALIGNMENT
 from gemmsmith._product_gradients import Multiply
-from gemmsmith._request import FLOATS, MATMUL, MM_PLUS_MM, Request, Signature, check_tensor, matrices, request
+from gemmsmith._request import FLOATS, MATMUL, MM_PLUS_MM, Options, Request, Signature, check_tensor, matrices, request
 from gemmsmith._run import KernelRunner, finish
 from gemmsmith._torch import any_autocast, dispatch_mode_count, in_forward_ad, no_autocast
 from gemmsmith._unfused import with_own_gradient
@@ -51,6 +53,7 @@ def call(
         chosen = _options_key(options, tensors) if options else None
         key: tuple[Any, ...] = (
             reads, signature.name, bias is None, chosen, modes, is_grad_enabled(), in_forward_ad(), get_default_dtype(),
+            state.on,
         )  # fmt: skip
         addresses = []
         for t in tensors:
@@ -87,8 +90,10 @@ def traced_with_backward(checked: Request, captured: Sequence[Tensor]) -> Trace:
     """As `traced`, and where gradients are on, with a joint program or else the obstacle to one."""
     if not is_grad_enabled() or any(out is not None for out in checked.outs):
         return traced(checked, captured)
+    invariant = checked.options.batch_invariant
     try:
-        return traced(checked, captured, acc_gradient=any(x.requires_grad for x in checked.operands))
+        found = traced(checked, captured, acc_gradient=any(x.requires_grad for x in checked.operands))
+        return replace(found, joint=replace(found.joint, batch_invariant=True)) if found.joint and invariant else found
     except EpilogueError as error:
         if error.__cause__ is None:
             raise
@@ -99,7 +104,8 @@ def traced_with_backward(checked: Request, captured: Sequence[Tensor]) -> Trace:
 
 def work_of(checked: Request, found: Trace) -> Work:
     options = checked.options
-    settings = Settings(options.backend, tuple((options.config or {}).items()), options.fast_math)
+    config = tuple((options.config or {}).items())
+    settings = Settings(options.backend, config, options.fast_math, options.batch_invariant)
     return Work(found.program, checked.operands, found.inputs, checked.device, settings, checked.outs)
 
 
@@ -190,7 +196,7 @@ def _make_ready(checked: Request, operands: Sequence[Tensor], found: Trace, know
 
 
 def _with_gradient(checked: Request, operands: Sequence[Tensor], found: Trace, known: int) -> Ready:
-    multiply = _multiplier(checked.options.backend)
+    multiply = multiplier(checked.options)
     step = _autograd.Step(checked.signature, operands, found, work_of(checked, found), multiply)
     notice = _warn.Notice(step.unfused) if step.unfused else None
     container, others = found.container, found.inputs[known:]
@@ -238,16 +244,20 @@ def needs_gradient(checked: Request, found: Trace | None) -> bool:
     return needed
 
 
-def _multiplier(backend: str | None) -> Multiply:
+def backward_options(forward: Options) -> dict[str, Any]:
     """For the backward's products, which have other shapes than `config` was meant for."""
-    options = {} if backend is None else {"backend": backend}
+    return {"batch_invariant": forward.batch_invariant} | ({"backend": forward.backend} if forward.backend else {})
+
+
+def multiplier(forward: Options) -> Multiply:
+    options = backward_options(forward)
     return lambda a, b: call(MATMUL, (a, b), None, (), None, options)
 
 
 def _bare_product(checked: Request) -> Tensor:
     """`acc` as it is held, with its gradient."""
     signature, options = MATMUL if len(checked.operands) == 2 else MM_PLUS_MM, checked.options
-    given = {"out_dtype": held(checked.dtype), "backend": options.backend, "config": options.config}
+    given = {"out_dtype": held(checked.dtype), "config": options.config, **backward_options(options)}
     with no_autocast():
         acc: Tensor = call(signature, checked.operands, None, (), None, given)
     return acc.reshape(checked.shape)
@@ -266,8 +276,9 @@ def _in_pytorch(checked: Request, found: Trace) -> Any:
     if unfused := untraced(found):
         _warn.Notice(unfused).give()
     acc, program = _bare_product(checked), found.program
+    nodes, invariant = range(1, len(program.nodes)), checked.options.batch_invariant
     with torch.set_grad_enabled(not found.own_gradient):
-        results = finish(program, range(1, len(program.nodes)), {0: acc}, found.inputs, found.numbers, checked.device)
+        results = finish(program, nodes, {0: acc}, found.inputs, found.numbers, checked.device, invariant)
     return _contained(
         with_own_gradient(checked, found, acc, results) if found.own_gradient else results, found.container
     )
@@ -278,7 +289,8 @@ def _with_values(checked: Request, captured: Sequence[Tensor], needs: NeedsValue
     _warn.Notice([Unfused(needs.name, needs.line, "its result's shape is not known until it runs")]).give()
     needs_gradient(checked, None)
     values = {0: (acc := _bare_product(checked))}
-    found = traced(checked, captured, values=values, evaluate=reference.evaluate)
+    evaluate = functools.partial(reference.evaluate, batch_invariant=checked.options.batch_invariant)
+    found = traced(checked, captured, values=values, evaluate=evaluate)
     results: Sequence[Tensor] = finish(found.program, (), values, found.inputs, found.numbers, checked.device)
     if needs_gradient(checked, found) and found.own_gradient:
         results = with_own_gradient(checked, found, acc, results)

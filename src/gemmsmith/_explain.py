@@ -13,7 +13,7 @@ from gemmsmith import _outs, _target
 from gemmsmith._autograd import backward_settings, wanted_operands
 from gemmsmith._backends.hopper.choose import Candidate, Choice
 from gemmsmith._backends.hopper.task import Task
-from gemmsmith._call import autocast, needs_gradient, traced, traced_with_backward, untraced, work_of
+from gemmsmith._call import autocast, backward_options, needs_gradient, traced, traced_with_backward, untraced, work_of
 from gemmsmith._epilogue import captures, gradient
 from gemmsmith._epilogue.columns import ColumnMap
 from gemmsmith._epilogue.plan import SPANS_TILES
@@ -116,6 +116,8 @@ def explain(op: Callable[..., Any], *args: Any, target: str | None = None, **opt
     if prepared.choice is not None:
         sections["Candidates"] = _candidates(prepared.choice)
         selection += _selection(prepared.choice, checked)
+    if checked.options.batch_invariant:
+        selection.append("It is batch-invariant: nothing that orders a sum depends on the number of rows.")
     sections["Selection"] = selection
     chosen_by = "config" if kernels and checked.options.config else "heuristic"
     if joint:
@@ -227,7 +229,7 @@ def _products(
     names, lines = (name for name, operand in zip(checked.signature.operands, wanted, strict=True) if operand), []
 
     def multiply(a: Tensor, b: Tensor) -> Tensor:
-        product = request(MATMUL, (a, b), None, (), None, {"backend": checked.options.backend})
+        product = request(MATMUL, (a, b), None, (), None, backward_options(checked.options))
         prepared = prepare(work_of(product, traced(product, ())), card)
         lines.append(f"The gradient of {next(names)}: {_sizes(prepared.problem)}")
         if prepared.choice and prepared.task:

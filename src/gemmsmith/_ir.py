@@ -121,6 +121,7 @@ class Joint:
     # Differentiating the backward's nodes would be wrong: they do not show where the user's function stops a gradient.
     once: bool
     saved: tuple[int, ...] | None = None  # the nodes to save, where a compiled graph has promised them already
+    batch_invariant: bool = False  # what is saved, and so rounded, must not depend on the number of rows
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith import _loss_chunks
+from gemmsmith._invariance import state, switched
 from gemmsmith._loss_chunks import Head, Terms
 from gemmsmith._request import FLOATS
 from gemmsmith._torch import dispatch_mode_count, keeps_graph, no_autocast
@@ -54,7 +55,7 @@ def linear_cross_entropy(
     wanted = [early and tensor is not None and tensor.requires_grad for tensor in (x, weight, bias)]
     head = (x.reshape(target.numel(), x.shape[-1]), weight, bias, target.reshape(-1).long())
     terms = (ignore_index, float(label_smoothing), None if softcap is None else float(softcap), float(z_loss))
-    loss: Tensor = torch.ops.gemmsmith.linear_cross_entropy(*head, *terms, reduction, wanted)[0]
+    loss: Tensor = torch.ops.gemmsmith.linear_cross_entropy(*head, *terms, reduction, wanted, state.on)[0]
     return loss.view(target.shape) if reduction == "none" else loss
 
 
@@ -120,14 +121,14 @@ def _blank_gradients(head: Head, wanted: Sequence[bool], early: bool) -> tuple[T
 
 def _forward(*args: Any) -> tuple[Tensor, ...]:
     """The loss, and those of its gradients for x, weight and bias that are wanted."""
-    head, terms, (reduction, wanted) = Head(*args[:4]), Terms(*args[4:8]), args[8:]
+    head, terms, (reduction, wanted, invariant) = Head(*args[:4]), Terms(*args[4:8]), args[8:]
     count = (
         (head.target != terms.ignore_index).sum().float()
         if reduction == "mean"
         else head.x.new_ones((), dtype=torch.float32)
     )
     gradients: Sequence[Tensor | None] = [None] * 3
-    with no_autocast(), torch.no_grad():
+    with no_autocast(), torch.no_grad(), switched(invariant):
         if any(wanted):
             losses, gradients = _loss_chunks.gradients(head, terms, 1 / count, _dtypes(head, wanted, early=True))
         else:
@@ -136,15 +137,15 @@ def _forward(*args: Any) -> tuple[Tensor, ...]:
 
 
 def _forward_shapes(*args: Any) -> tuple[Tensor, ...]:
-    head, (reduction, wanted) = Head(*args[:4]), args[8:]
+    head, (reduction, wanted) = Head(*args[:4]), args[8:10]
     loss = head.x.new_empty(head.target.shape if reduction == "none" else (), dtype=torch.float32)
     return loss, *_blank_gradients(head, wanted, early=True)
 
 
 def _recompute(*args: Any) -> tuple[Tensor, ...]:
     """The gradients for x, weight and bias, given that of each row's loss."""
-    head, terms, (incoming, wanted) = Head(*args[:4]), Terms(*args[4:8]), args[8:]
-    with no_autocast(), torch.no_grad():
+    head, terms, (incoming, wanted, invariant) = Head(*args[:4]), Terms(*args[4:8]), args[8:]
+    with no_autocast(), torch.no_grad(), switched(invariant):
         return _filled(head.x, _loss_chunks.gradients(head, terms, incoming, _dtypes(head, wanted, early=False))[1])
 
 
@@ -164,7 +165,7 @@ def _scale_shape(gradient: Tensor, incoming: Tensor, dtype: torch.dtype) -> Tens
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     # The early gradients stay differentiable, so that a second derivative reaches `_refuse` rather than being zero.
     ctx.set_materialize_grads(False)
-    ctx.terms, ctx.reduction = inputs[4:8], inputs[8]
+    ctx.terms, ctx.reduction, ctx.invariant = inputs[4:8], inputs[8], inputs[10]
     ctx.dtypes = [None if tensor is None else tensor.dtype for tensor in inputs[:3]]
     ctx.save_for_backward(*(inputs[:4] if ctx.reduction == "none" else output[1:]))
 
@@ -174,13 +175,15 @@ def _backward(ctx: Any, incoming: Tensor | None, *_: Tensor | None) -> tuple[Ten
     if incoming is None:
         found = [None] * 3
     elif ctx.reduction == "none":
-        found = torch.ops.gemmsmith.linear_cross_entropy_backward(*ctx.saved_tensors, *ctx.terms, incoming, wanted)
+        found = torch.ops.gemmsmith.linear_cross_entropy_backward(
+            *ctx.saved_tensors, *ctx.terms, incoming, wanted, ctx.invariant
+        )
     else:
         found = [
             _finished(gradient, incoming, dtype) if want else None  # type: ignore[misc]
             for gradient, dtype, want in zip(ctx.saved_tensors, ctx.dtypes, wanted, strict=True)
         ]
-    return *(gradient if want else None for gradient, want in zip(found, wanted, strict=True)), *[None] * 7
+    return *(gradient if want else None for gradient, want in zip(found, wanted, strict=True)), *[None] * 8
 
 
 def _finished(gradient: Tensor, incoming: Tensor, dtype: torch.dtype) -> Tensor:
@@ -217,7 +220,7 @@ _SHARED = (
 )
 _define(
     "linear_cross_entropy",
-    f"({_SHARED}, str reduction, bool[] wanted) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"({_SHARED}, str reduction, bool[] wanted, bool batch_invariant) -> (Tensor, Tensor, Tensor, Tensor)",
     _forward,
     _forward_shapes,
     _backward,
@@ -225,7 +228,7 @@ _define(
 )
 _define(
     "linear_cross_entropy_backward",
-    f"({_SHARED}, Tensor incoming, bool[] wanted) -> (Tensor, Tensor, Tensor)",
+    f"({_SHARED}, Tensor incoming, bool[] wanted, bool batch_invariant) -> (Tensor, Tensor, Tensor)",
     _recompute,
     _recompute_shapes,
     _refuse,

@@ -13,8 +13,9 @@ from gemmsmith import _run, _target
 from gemmsmith._bounded import Bounded
 from gemmsmith._epilogue import captures
 from gemmsmith._epilogue.trace import trace
+from gemmsmith._invariance import state
 from gemmsmith._ir import HALF_DTYPES, Program
-from gemmsmith._prepare import Work
+from gemmsmith._prepare import Settings, Work
 from gemmsmith._products import linear, matmul
 
 LOGITS_BYTES = 2**30  # a chunk's logits
@@ -131,6 +132,8 @@ def _normalised(row_weights: Tensor, dtype: torch.dtype, z_loss: float) -> tuple
     """
     top = 2.0 ** math.floor(14 - math.log2(1 + 2 * z_loss * _FP16_MAX)) if dtype == torch.float16 else 1.0
     unit = row_weights.abs().nan_to_num_(0.0, 0.0).amax().clamp_(min=1e-30) / top
+    if state.on:  # the unit comes from all rows, and only a power of two leaves each one's bits alone
+        unit = unit / torch.frexp(unit).mantissa
     return row_weights / unit, unit
 
 
@@ -263,4 +266,5 @@ def _pointwise(function: Callable[..., Any], args: tuple[Any, ...], outs: Sequen
         known = _programs.remember(key, (found.program, found.numbers, found.inputs[len(tensors) :]))
     program, numbers, constants = known
     inputs = [*tensors, *constants]
-    return _run.runner(Work(program, (), inputs, device, outs=outs))((), inputs, numbers, outs)
+    work = Work(program, (), inputs, device, Settings(batch_invariant=state.on), outs)
+    return _run.runner(work)((), inputs, numbers, outs)

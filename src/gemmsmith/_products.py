@@ -31,6 +31,7 @@ def matmul(
         backend: "hopper" or "torch". By default, the best for the device and the inputs.
         config: a dict that pins fields of the kernel's config. `explain` lists them.
         fast_math: allow hardware approximations that can show in the stored dtype.
+        batch_invariant: True or False, to overrule `gemmsmith.batch_invariant()` for this call.
         tuned: accepted, and without effect: the cost model chooses.
     """
     run = _captured if is_dynamo_compiling() else call

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gemmsmith._invariance import state
 from gemmsmith._ir import HALF_DTYPES
 from gemmsmith._problem import broadcast
 from gemmsmith._torch import has_own_dispatch
@@ -38,6 +39,7 @@ class Options:
     config: Mapping[str, Any] | None = None
     tuned: bool = False
     fast_math: bool = False
+    batch_invariant: bool = False
 
 
 @dataclass(frozen=True)
@@ -136,7 +138,7 @@ def _options(signature: Signature, given: Mapping[str, Any]) -> Options:
     for name in given:
         if name not in known:
             raise TypeError(f"{signature.name}() has no option {name!r}. The options are bias, {', '.join(known)}.")
-    options = Options(**given)
+    options = Options(**{"batch_invariant": state.on, **given})
     if not isinstance(options.out, Tensor | tuple | list | None):
         raise TypeError(f"out must be a tensor or a tuple of tensors, not {_kind(options.out)}.")
     if not isinstance(options.out_dtype, torch.dtype | None):
@@ -145,7 +147,7 @@ def _options(signature: Signature, given: Mapping[str, Any]) -> Options:
         raise ValueError(f"backend={options.backend!r} is not available. Choose {' or '.join(map(repr, BACKENDS))}.")
     if not isinstance(options.config, Mapping | None):
         raise TypeError(f"config must be a dict, not {_kind(options.config)}.")
-    for name in ("tuned", "fast_math"):
+    for name in ("tuned", "fast_math", "batch_invariant"):
         if not isinstance(getattr(options, name), bool):
             raise TypeError(f"{name} must be True or False, not {_kind(getattr(options, name))}.")
     return options

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from itertools import repeat
 from typing import Any, Protocol
 
 import torch
@@ -59,10 +60,11 @@ def finish(
     inputs: Sequence[Tensor],
     numbers: Numbers,
     device: torch.device,
+    batch_invariant: bool = False,
 ) -> list[Tensor]:
     """Computes `nodes` in PyTorch, and returns the program's outputs in their own dtypes."""
     captured = [i for i in program.outputs if program.nodes[i].kind == "input"]
-    reference.evaluate(program, [*captured, *nodes], values, inputs, numbers, device)
+    reference.evaluate(program, [*captured, *nodes], values, inputs, numbers, device, (), batch_invariant)
     results = [values[i].to(program.nodes[i].dtype) for i in program.outputs]
     # A cast to the dtype that a value is held in copies nothing, where eager PyTorch's would.
     owners: dict[int, int] = {}
@@ -76,7 +78,7 @@ def finish(
 
 class TorchRunner:
     def __init__(self, work: Work, prepared: Prepared) -> None:
-        self.program, self.device = work.program, work.device
+        self.program, self.device, self.invariant = work.program, work.device, work.settings.batch_invariant
         self.unfused = prepared.plan.unfused if prepared.plan else ()
 
     def __call__(
@@ -85,9 +87,10 @@ class TorchRunner:
         values, acc = {}, self.program.nodes[0]
         if operands:
             assert acc.dtype is not None
-            first, *others = map(reference.product, operands[::2], operands[1::2])
+            first, *others = map(reference.product, operands[::2], operands[1::2], repeat(self.invariant))
             values[0] = sum(others, first).reshape(acc.shape).to(held(acc.dtype))
-        results = finish(self.program, range(1, len(self.program.nodes)), values, inputs, numbers, self.device)
+        nodes = range(1, len(self.program.nodes))
+        results = finish(self.program, nodes, values, inputs, numbers, self.device, self.invariant)
         return _outs.deliver(results, outs) if outs else results
 
 
@@ -104,6 +107,7 @@ class KernelRunner:
         self.copies = [operand.copy for operand in self.task.operands.sides]
         self.results = [(self.nodes[i].shape, dtype) for i, dtype in self.plan.stored.items()]
         self.scratch = prepared.choice.scratch
+        self.invariant = work.settings.batch_invariant
 
     def __call__(
         self, operands: Sequence[Tensor], inputs: Sequence[Tensor], numbers: Numbers, outs: Outs = ()
@@ -117,7 +121,7 @@ class KernelRunner:
             torch.autograd.graph.increment_version(given.values())
         values: dict[int, Any] = {}
         if plan.head:
-            reference.evaluate(program, plan.head, values, inputs, numbers, self.device, keep=plan.loaded)
+            reference.evaluate(program, plan.head, values, inputs, numbers, self.device, plan.loaded, self.invariant)
         tensors = [copy(operand) if copy else operand for copy, operand in zip(self.copies, operands, strict=True)]
         tensors += [self.load(i, values, inputs) for i in plan.loaded]
         for i, (shape, dtype) in zip(plan.stored, self.results, strict=True):
@@ -127,7 +131,8 @@ class KernelRunner:
         addresses = [tensor.data_ptr() for tensor in tensors]
         for launch in self.launches:
             launch(addresses, launch.pack_numbers(numbers))
-        return finish(program, [i for i in plan.tail if i not in values], values, inputs, numbers, self.device)
+        tail = [i for i in plan.tail if i not in values]
+        return finish(program, tail, values, inputs, numbers, self.device, self.invariant)
 
     def bare(self, inputs: Sequence[Tensor], numbers: Numbers) -> Callable[[Tensor, list[int]], list[Tensor]] | None:
         """The same call with nothing in it but allocations and launches, where it needs no more.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
@@ -9,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemmsmith._backends import invariant
 from gemmsmith._epilogue.builder import leaves, mapped
+from gemmsmith._epilogue.decompose import Decomposed
 from gemmsmith._ir import HALF_DTYPES, Node, Number, Program, Ref, held
 from gemmsmith._torch import no_autocast, schema
 
@@ -18,15 +21,19 @@ _MOVES = {"index", "index_select", "embedding", "gather", "clone", "detach", "_t
 # These depend on how their arguments are stored.
 _ON_BITS = {"view", "nextafter"}
 _ON_STRIDES = {"view", "view_as_complex", "as_strided"}
+_PRODUCTS = {getattr(torch.ops.aten, name).default for name in ("mm", "bmm", "mv", "dot", "addmm", "addmv", "baddbmm")}
 _SATURATING = (torch.float8_e4m3fn,)
 
 
-def product(a: Tensor, b: Tensor) -> Tensor:
+def product(a: Tensor, b: Tensor, batch_invariant: bool = False) -> Tensor:
     """`a @ b` as it is held: unrounded fp32 for 16-bit operands, and exact int32 for int8."""
     with no_autocast():
         if a.dtype == torch.int8:
             # float64 holds every sum exactly. Going through int64 makes an overflow wrap, as in a kernel.
             return torch.matmul(a.double(), b.double()).long().int()
+        if batch_invariant and a.numel() and b.numel():
+            widen = a.is_cpu and a.dtype in HALF_DTYPES  # once, rather than for each block
+            return invariant.product(a.float() if widen else a, b.float() if widen else b, product)
         if a.dtype not in HALF_DTYPES:
             return torch.matmul(a, b)
         with_gradient = torch.is_grad_enabled() and (a.requires_grad or b.requires_grad)
@@ -47,6 +54,7 @@ def evaluate(
     numbers: Sequence[bool | int | float],
     device: torch.device,
     keep: Collection[int] = (),
+    batch_invariant: bool = False,
 ) -> None:
     """Computes `nodes`, in order, into `values`, which holds whatever else they read but inputs.
 
@@ -66,10 +74,12 @@ def evaluate(
             for source in (*sources, position):
                 if source not in values and program.nodes[source].kind == "input":
                     values[source] = on_device(inputs[program.nodes[source].args[0]], device)
-            if node.kind == "op":
-                values[position] = _op(program, node, values, numbers, device)
+            if node.kind == "op" and batch_invariant and (apart := invariant.taken_apart(program, position)):
+                values[position] = _in_parts(*apart, values, numbers, device)
+            elif node.kind == "op":
+                values[position] = _op(program, node, values, numbers, device, batch_invariant)
             elif node.kind == "reduce":
-                values[position] = _reduce(node, values)
+                values[position] = _reduce(node, values, batch_invariant)
             elif node.kind == "iota":
                 values[position] = torch.arange(math.prod(node.shape), device=device).view(node.shape)
             elif node.kind not in ("acc", "input"):
@@ -126,20 +136,48 @@ def _structural(program: Program, node: Node, values: dict[int, Any]) -> Tensor:
     return x.to(program.nodes[source].dtype).view(node.dtype)
 
 
-def _reduce(node: Node, values: dict[int, Any]) -> Tensor:
+def _in_parts(
+    parts: Decomposed,
+    sources: Sequence[int],
+    items: Sequence[int],
+    values: dict[int, Any],
+    numbers: Sequence[Any],
+    device: torch.device,
+) -> Any:
+    """The result of the op that `parts` was made from."""
+    program, found = parts.program, dict[int, Any]()
+    inputs, order = [values[i] for i in sources], range(1, len(program.nodes))
+    evaluate(program, order, found, inputs, (*numbers, *parts.numbers), device, batch_invariant=True)
+    if not items:
+        return found[program.outputs[0]]
+    results = {item: found[output] for item, output in zip(items, program.outputs, strict=True)}
+    return [results.get(item) for item in range(max(items) + 1)]
+
+
+def _reduce(node: Node, values: dict[int, Any], batch_invariant: bool) -> Tensor:
     source, reducer, dims, *ids = node.args
     x: Tensor = values[source.node]
     if reducer == "pick":
         return x.gather(dims[0], values[ids[0].node])
     x = _widened(x)
-    if reducer in ("prod", "argmax", "argmin"):  # these take one dimension
+    as_tree = batch_invariant and reducer in invariant.ORDERED and x.is_floating_point() and x.numel()
+    if as_tree or reducer in ("prod", "argmax", "argmin"):  # these take one dimension
         x, dims = x.movedim(dims, tuple(range(-len(dims), 0))).flatten(-len(dims)), -1
+    if as_tree:
+        return invariant.reduce(x, reducer).reshape(node.shape)
     options = {"dtype": x.dtype} if reducer in ("sum", "prod") else {}
     result: Tensor = getattr(torch, reducer)(x, dims, **options)
     return result.reshape(node.shape)
 
 
-def _op(program: Program, node: Node, values: dict[int, Any], numbers: Sequence[Any], device: torch.device) -> Any:
+def _op(
+    program: Program,
+    node: Node,
+    values: dict[int, Any],
+    numbers: Sequence[Any],
+    device: torch.device,
+    batch_invariant: bool,
+) -> Any:
     described = schema(node.op)
     name = described.name if described.is_aten else ""
     nominal = not described.is_aten or name in _ON_BITS
@@ -163,8 +201,27 @@ def _op(program: Program, node: Node, values: dict[int, Any], numbers: Sequence[
         kwargs.setdefault("device", device)
         if node.dtype is not None and name not in _MOVES:
             kwargs["dtype"] = held(node.dtype)
-    result = node.op(*mapped(fetch, node.args), **kwargs)
+    args = mapped(fetch, node.args)
+    if batch_invariant and node.dtype is not None and node.dtype.is_floating_point and 0 not in node.shape:
+        result = _invariant_op(node, name, args, kwargs)
+    else:
+        result = node.op(*args, **kwargs)
     return result if node.dtype is None else _conformed(result, node.dtype)
+
+
+def _invariant_op(node: Node, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if name in invariant.SCANS and node.shape:
+        return invariant.scan(args[0].to(kwargs.get("dtype") or args[0].dtype), name, args[1])
+    if node.op in _PRODUCTS:
+        a, b = args[-2:]
+        result = product(a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None], True).view(node.shape)
+        if len(args) == 2:
+            return result
+        alpha, beta = kwargs.get("alpha", 1), kwargs.get("beta", 1)
+        return result * alpha + args[0] * beta if beta else result * alpha
+    if invariant.depends_on_place(node.op, plain=len(args) <= 2 and not kwargs):
+        return invariant.pointwise(functools.partial(node.op, **kwargs), args, node.shape)
+    return node.op(*args, **kwargs)
 
 
 def _conformed(x: Tensor, dtype: torch.dtype) -> Tensor:

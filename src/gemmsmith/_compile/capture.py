@@ -13,6 +13,7 @@ from gemmsmith import _dynamo
 from gemmsmith._call import call
 from gemmsmith._compile import lower
 from gemmsmith._compile.body import accumulator
+from gemmsmith._invariance import state
 from gemmsmith._request import Signature
 
 
@@ -26,6 +27,7 @@ def captured(
 ) -> Any:
     """What `call` returns, as one node of the graph."""
     settings = {name: _fixed(value) for name, value in options.items() if name != "out"}
+    settings = {"batch_invariant": state.on, **settings}  # reading it here puts a guard on it
     out = options.get("out")
     if not (not args if epilogue is None else callable(epilogue)):
         _dynamo.graph_break(msg="gemmsmith: epilogue must be a function. Pass a bias by name, as bias=.")

@@ -98,7 +98,8 @@ def _emit(
         log = saved.ShapeLog(nodes[0].shape)
         found = _example(body, Replay(body.graph, ambient, log), operands, bias, args, trained)[1]
         assert found.joint is not None
-        joint = replace(found.joint, saved=saved.choose(found.joint, log))
+        joint = replace(found.joint, batch_invariant=body.options["batch_invariant"])
+        joint = replace(joint, saved=saved.choose(joint, log))
         found, nodes = replace(found, joint=joint), joint.program.nodes
         training = differentiable.description(joint, log, inputs, examples)
     fields = {

@@ -16,11 +16,11 @@ from torch import Tensor
 from gemmsmith import _warn
 from gemmsmith._autograd import Step
 from gemmsmith._bounded import Bounded
-from gemmsmith._call import call, traced_with_backward, work_of
+from gemmsmith._call import multiplier, traced_with_backward, work_of
 from gemmsmith._compile import ops, saved
 from gemmsmith._compile.recipe import Input, Recipe, Training
 from gemmsmith._problem import ALIGNMENT
-from gemmsmith._request import MATMUL, request
+from gemmsmith._request import request
 from gemmsmith._torch import no_autocast
 
 _CHANGED = (
@@ -49,9 +49,7 @@ def _prepare(recipe: Recipe, training: Training, tensors: Sequence[Tensor], size
     if found.joint is None or (nodes := saved.find(found.joint, [entry.name for entry in training.saved])) is None:
         raise RuntimeError(_CHANGED)
     found = replace(found, joint=replace(found.joint, saved=nodes))
-    options = {name: value for name, value in recipe.options.items() if name == "backend"}
-    multiply = lambda a, b: call(MATMUL, (a, b), None, (), None, options)  # noqa: E731
-    step = Step(recipe.signature, operands, found, work_of(checked, found), multiply)
+    step = Step(recipe.signature, operands, found, work_of(checked, found), multiplier(checked.options))
     if [(entry.kind, entry.place) for entry in step.saved] != [(entry.kind, entry.place) for entry in training.saved]:
         raise RuntimeError(_CHANGED)
     constants = found.inputs[len(found.inputs) - found.constants :]

@@ -69,6 +69,8 @@ def choose(joint: Joint, returned: Collection[int]) -> list[int]:
         if node.dtype is None or node.kind == "expand":
             return math.inf
         count, rate = math.prod(node.shape), _AT_HAND if node.kind == "input" or i in returned else _STORED
+        if joint.batch_invariant and i not in from_acc:  # its size need not grow with the rows, as the others' do
+            return 1 if i in fixed else math.inf
         if rate == _STORED and i not in from_acc and i not in fixed:
             if node.kind in VIEWS or 8 * count < math.prod(nodes[0].shape):
                 return math.inf

@@ -26,7 +26,7 @@ def emit_finish(task: Task, buffers: dict[int, Buffer]) -> Source:
     arguments = Arguments(len(task.operands.sides) + len(task.layouts) + len(buffers), (), [])
     addresses, blocks, body = Addresses(task, arguments), 0, []
     for piece in task.plan.finals:
-        width = _width(piece, buffers)
+        width = _width(piece, buffers, task.batch_invariant)
         start, blocks = blocks, blocks + -(-piece.count // width)
         lines = [
             f"const Folder folder{{{arguments.count(width)}}};",
@@ -48,11 +48,13 @@ def emit_finish(task: Task, buffers: dict[int, Buffer]) -> Source:
     return Source(NAME, *texts, arguments, {}, blocks, THREADS, 1, 8 * THREADS)
 
 
-def _width(piece: Piece, buffers: dict[int, Buffer]) -> int:
+def _width(piece: Piece, buffers: dict[int, Buffer], batch_invariant: bool) -> int:
+    """The results that a block takes. It decides how many threads share a sum, and so the order of its terms."""
     sources = (value.source for value in walk([piece.value]))
     chunks = max((buffers[source.node].chunks for source in sources if isinstance(source, Reduced)), default=1)
     shares = 1 << (-(-chunks // CHUNKS_EACH) - 1).bit_length()
-    return max(THREADS // shares, min(LEAST_WIDTH, 1 << (piece.count - 1).bit_length()))
+    least = LEAST_WIDTH if batch_invariant else min(LEAST_WIDTH, 1 << (piece.count - 1).bit_length())
+    return max(THREADS // shares, least)
 
 
 def _piece(piece: Piece, task: Task, buffers: dict[int, Buffer], addresses: Addresses) -> list[str]:
@@ -70,8 +72,10 @@ def _piece(piece: Piece, task: Task, buffers: dict[int, Buffer], addresses: Addr
         assert isinstance(source, Reduced)
         buffer, key = buffers[source.node], ravel(source.position, task.plan.program.nodes[source.node].shape)
         element = STORAGE[buffer.dtype]
-        first = f"{addresses.scratch(list(buffers).index(source.node), element)} + {arguments.distance(key.offset)}{along(key)}"
-        return f"folder.fold<{buffer.combiner}<{element}>>({first}, {arguments.distance(buffer.size)}, {arguments.count(buffer.chunks)})"
+        start = addresses.scratch(list(buffers).index(source.node), element)
+        first = f"{start} + {arguments.distance(key.offset)}{along(key)}"
+        sizes = f"{arguments.distance(buffer.size)}, {arguments.count(buffer.chunks)}"
+        return f"folder.fold<{buffer.combiner}<{element}>>({first}, {sizes})"
 
     lines, (result,) = statements([piece.value], spell, [layout.dtype], task.fast_math)
     address = dot(piece.position, layout.strides)
