@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 
 
 class _State(threading.local):
@@ -17,13 +17,15 @@ class _State(threading.local):
 state = _State()
 
 
-def batch_invariant() -> AbstractContextManager[None]:
+@contextmanager
+def batch_invariant() -> Iterator[None]:
     """Inside `with batch_invariant():`, a row's result has the same bits whatever other rows the call has.
 
     Like `torch.no_grad()`, it holds for this thread alone, nests, and decorates a function. A backward pass follows
     the mode of its forward call, wherever it runs.
     """
-    return switched(True)
+    with switched(True):
+        yield
 
 
 @contextmanager

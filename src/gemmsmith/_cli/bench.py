@@ -17,7 +17,8 @@ from gemmsmith._cli import accuracy, chart, machine, options, results, timing
 from gemmsmith._cli.case import LOSS, Call, Case, Inputs, LossCase, Shape, product
 from gemmsmith._cli.epilogues import BUILT_IN
 from gemmsmith._cli.errors import UsageError, describe
-from gemmsmith._cli.results import BARE, COMPILED, EAGER, OURS, Benchmark, Result
+from gemmsmith._cli.results import BARE, COMPILED, EAGER, INVARIANT, OURS, Benchmark, Result
+from gemmsmith._invariance import batch_invariant
 
 # Shape, epilogue and whether there is a bias.
 _CALLS = {
@@ -52,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_product_options(parser)
     add("--backward", action="store_true", help="race training steps: each call, then the gradients of its inputs")
     add("--loss", action="store_true", help="race training steps of linear_cross_entropy: tokens x vocabulary x width")
+    add("--batch-invariant", action="store_true", help="also time gemmsmith inside batch_invariant()")
     add("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)")
     mode = parser.add_mutually_exclusive_group().add_argument
     mode("--no-compile", action="store_true", help="leave out torch.compile, which takes most of the time")
@@ -70,7 +72,7 @@ def run(args: argparse.Namespace) -> int:
     mode = None if args.no_compile else "max-autotune-no-cudagraphs" if args.max_autotune else "default"
 
     with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        found = _measure_all(cases, device, mode, args.traceback)
+        found = _measure_all(cases, device, mode, args.traceback, args.batch_invariant)
     benchmark = Benchmark(device, machine.device_name(device), machine.versions(), timing.method(device), mode, found)
 
     if any(result.times for result in found):
@@ -135,7 +137,9 @@ def _check_writable(path: Path) -> None:
         path.unlink()
 
 
-def _measure_all(cases: list[Case], device: torch.device, mode: str | None, reraise: bool) -> list[Result]:
+def _measure_all(
+    cases: list[Case], device: torch.device, mode: str | None, reraise: bool, invariant: bool
+) -> list[Result]:
     console = Console(stderr=True)
     columns = (BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
     found: list[Result] = []
@@ -152,7 +156,7 @@ def _measure_all(cases: list[Case], device: torch.device, mode: str | None, rera
             if bar.disable and len(cases) > 1:  # a log gets lines in place of the bar
                 print(f"[{len(found) + 1}/{len(cases)}] {case}", file=sys.stderr, flush=True)
             try:
-                found.append(_measure(case, device, mode, show))
+                found.append(_measure(case, device, mode, show, invariant))
             except Exception as error:  # one case that cannot run must not cost the others their results
                 if reraise:
                     raise
@@ -160,7 +164,9 @@ def _measure_all(cases: list[Case], device: torch.device, mode: str | None, rera
     return found
 
 
-def _measure(case: Case, device: torch.device, mode: str | None, show: Callable[[str], None]) -> Result:
+def _measure(
+    case: Case, device: torch.device, mode: str | None, show: Callable[[str], None], invariant: bool
+) -> Result:
     show("checking")
     torch.manual_seed(0)
     inputs = case.inputs(device)
@@ -172,6 +178,8 @@ def _measure(case: Case, device: torch.device, mode: str | None, show: Callable[
         faults[name] = accuracy.fault(call(inputs), reference)
         contenders[name] = call
 
+    if invariant:
+        enter(INVARIANT, batch_invariant()(contenders[OURS]))
     try:
         enter(EAGER, case.whole(case.eager))
     except torch.OutOfMemoryError as error:  # a loss that we can take may have logits that do not fit

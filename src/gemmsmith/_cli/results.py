@@ -12,6 +12,7 @@ from rich.table import Table
 from gemmsmith._cli.case import Case
 
 OURS, EAGER, COMPILED, BARE = "gemmsmith", "eager", "torch.compile", "bare"
+INVARIANT = "batch-invariant"
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,8 @@ def _times(benchmark: Benchmark) -> Table:
     headings = ["gemmsmith\nµs", "TFLOP/s", "eager\nµs", "compile\nµs", "speed-up", f"{bare}\nµs", f"vs\n{bare}"]
     if COMPILED not in rivals:
         headings.remove("compile\nµs")
-    grid = _grid("case", headings)
+    with_invariant = any(INVARIANT in (*result.times, *result.wrong) for result in benchmark.results)
+    grid = _grid("case", headings + ["invariant\nµs", "over\ndefault"] * with_invariant)
     for result in benchmark.results:
         tflops = result.tflops(OURS)
         grid.add_row(
@@ -102,6 +104,7 @@ def _times(benchmark: Benchmark) -> Table:
             _ratio(result.speedup(*rivals)),
             _time(result, BARE),
             _ratio(result.speedup(BARE)),
+            *[_time(result, INVARIANT), _ratio(result.speedup(INVARIANT))] * with_invariant,
         )
     return grid
 
@@ -117,6 +120,8 @@ def notes(benchmark: Benchmark) -> list[str]:
     ]
     if any(result.case.backward for result in benchmark.results):
         lines.insert(1, "A step is the call and the gradients of all its inputs: three products.")
+    if prices := [price for result in benchmark.results if (price := result.speedup(INVARIANT))]:
+        lines.append(f"Batch-invariant mode takes {sum(prices) / len(prices):.2f} times the default's time on average.")
     for result in benchmark.results:
         if result.backend == "torch" and benchmark.device.type == "cuda":
             lines.append(f"{result.case}: ran on the torch back end.")
