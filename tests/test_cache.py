@@ -25,6 +25,7 @@ KERNEL = 'extern "C" __global__ void twice(float* x) {\n  x[threadIdx.x] *= 2;\n
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("GEMMSMITH_CACHE_DIR", str(tmp_path / "not" / "yet"))
+    nvrtc._built.cache_clear()
     return tmp_path / "not" / "yet"
 
 
@@ -132,6 +133,8 @@ def test_a_cached_kernel_equals_a_fresh_one(monkeypatch):
     fresh = nvrtc.build(KERNEL)
     monkeypatch.setattr(nvrtc, "_compile", lambda *_: never())
 
+    assert nvrtc.build(KERNEL) is fresh
+    nvrtc._built.cache_clear()
     assert nvrtc.build(KERNEL) == fresh
     assert fresh.cubin.startswith(b"\x7fELF") and fresh.registers > 0
     assert (fresh.spill_bytes, fresh.stack_bytes, fresh.notes) == (0, 0, ())

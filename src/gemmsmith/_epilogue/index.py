@@ -32,7 +32,7 @@ class Index:
     @staticmethod
     def of(offset: int, terms: Iterable[Term]) -> Index:
         joined: list[Term] = []
-        for term in sorted(term for term in terms if term.size > 1 and term.stride):
+        for term in sorted([term for term in terms if term.size > 1 and term.stride]):
             last = joined[-1] if joined else None
             if last and (last.axis, last.unit * last.size, last.stride * last.size) == (*term[:2], term.stride):
                 joined[-1] = last._replace(size=last.size * term.size)
@@ -48,10 +48,12 @@ class Index:
     def __add__(self, other: Index | int) -> Index:
         if isinstance(other, int):
             return Index(self.offset + other, self.terms)
-        return Index.of(self.offset + other.offset, self.terms + other.terms)
+        join = Index.of if self.terms and other.terms else Index
+        return join(self.offset + other.offset, self.terms + other.terms)
 
     def __mul__(self, factor: int) -> Index:
-        return Index.of(self.offset * factor, (term._replace(stride=term.stride * factor) for term in self.terms))
+        scaled = [Term(axis, unit, size, stride * factor) for axis, unit, size, stride in self.terms if factor]
+        return Index(self.offset * factor, tuple(scaled))  # digits that were apart stay apart
 
     def __divmod__(self, divisor: int) -> tuple[Index, Index]:
         high, low = [], []

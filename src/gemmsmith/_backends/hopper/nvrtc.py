@@ -48,6 +48,12 @@ def build(source: str) -> Binary:
     compiler = version()
     if compiler is None:
         raise RuntimeError(MISSING)
+    return _built(source, compiler)
+
+
+# Each new row count asks again for a kernel that it shares with the others, and should not wait for the disk.
+@functools.lru_cache(maxsize=256)
+def _built(source: str, compiler: tuple[int, int]) -> Binary:
     # From 12.9 NVRTC has a cache of its own, kept by the driver. It initialises CUDA to reach it, which breaks a later
     # fork, and a hit skips ptxas, whose log we read.
     flags = (*_FLAGS, "--no-cache") if compiler >= (12, 9) else _FLAGS
