@@ -17,6 +17,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# With no GPU, the files whose tests also run in Triton's interpreter.
+INTERPRETED = ("test_fusion.py", "test_out.py", "test_products.py", "test_reductions.py")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--interpret-all", action="store_true", help="with no GPU, run every Triton test in its interpreter"
+    )
+
+
 def pytest_configure(config):
     os.environ["GEMMSMITH_WATCHDOG"] = "1"
     torch.set_num_threads(1)
@@ -24,6 +34,7 @@ def pytest_configure(config):
         folder = tempfile.TemporaryDirectory(prefix="gemmsmith-tests-")
         config.add_cleanup(folder.cleanup)
         os.environ["GEMMSMITH_CACHE_DIR"] = folder.name
+    os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(os.environ["GEMMSMITH_CACHE_DIR"], "triton"))
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +47,19 @@ def device():
     return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
-@pytest.fixture(params=["hopper", "torch"])
+def pytest_collection_modifyitems(config, items):
+    if torch.cuda.is_available() or config.getoption("--interpret-all"):
+        return
+
+    def is_left_out(item):
+        backend = item.callspec.params.get("machine") if hasattr(item, "callspec") else None
+        return backend == "triton" and item.path.name not in INTERPRETED
+
+    config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
+    items[:] = [item for item in items if not is_left_out(item)]
+
+
+@pytest.fixture(params=["hopper", "triton", "torch"])
 def machine(request):
     with Machine(request.param) as ready:
         yield ready

@@ -40,9 +40,10 @@ def assert_close(got, want, noise=2e-5):
 class Machine(contextlib.ExitStack):
     """A back end, and the device on which it runs."""
 
-    def __init__(self, backend):
+    def __init__(self, backend, card="h100"):
+        """`card` is the one that Triton's interpreter stands in for, where there is no GPU."""
         super().__init__()
-        self.backend = backend
+        self.backend, self.card = backend, card
         on_gpu = ON_HOPPER if backend == "hopper" else torch.cuda.is_available()
         self.device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
 
@@ -51,6 +52,10 @@ class Machine(contextlib.ExitStack):
             import emulator
 
             self.enter_context(emulator.as_hopper(multiprocessors=4))
+        if self.backend == "triton" and self.device.type == "cpu":
+            import interpreter
+
+            self.enter_context(interpreter.as_card(self.card))
         return self
 
     def randn(self, *shape, dtype=torch.bfloat16, scale=1.0):

@@ -23,7 +23,7 @@ LAYERS = [
     ["_run"],
     ["_prepare", "_outs", "_warn"],
     ["_request", "_overlap"],
-    ["_backends.hopper"],
+    ["_backends.hopper", "_backends.triton"],
     ["_backends.reference"],
     ["_backends"],
     ["_cache"],

@@ -13,6 +13,7 @@ from gemmsmith import _outs, _target
 from gemmsmith._autograd import backward_settings, wanted_operands
 from gemmsmith._backends.hopper.choose import Candidate, Choice
 from gemmsmith._backends.hopper.task import Task
+from gemmsmith._backends.triton import describe as triton
 from gemmsmith._call import autocast, backward_options, needs_gradient, traced, traced_with_backward, untraced, work_of
 from gemmsmith._epilogue import captures, gradient
 from gemmsmith._epilogue.columns import ColumnMap
@@ -116,6 +117,9 @@ def explain(op: Callable[..., Any], *args: Any, target: str | None = None, **opt
     if prepared.choice is not None:
         sections["Candidates"] = _candidates(prepared.choice)
         selection += _selection(prepared.choice, checked)
+    elif prepared.triton is not None:
+        sections["Candidates"] = triton.candidates(prepared.triton)
+        selection += triton.selection(prepared.triton)
     if checked.options.batch_invariant:
         selection.append("It is batch-invariant: nothing that orders a sum depends on the number of rows.")
     sections["Selection"] = selection
@@ -150,7 +154,8 @@ def _traced(checked: Request) -> tuple[Request, Trace, list[str], list[str]]:
 
 
 def _listed(prepared: Prepared, stage: Stage) -> Iterator[Kernel]:
-    for kernel in prepared.choice.kernels if prepared.choice else ():
+    choice = prepared.choice or prepared.triton
+    for kernel in choice.kernels if choice else ():
         source, binary = kernel.source, kernel.binary
         registers, spill_bytes = (binary.registers, binary.spill_bytes) if binary else (None, None)
         yield Kernel(source.name, source.text, dict(source.config), registers, spill_bytes, stage)
@@ -158,10 +163,10 @@ def _listed(prepared: Prepared, stage: Stage) -> Iterator[Kernel]:
 
 def _sources(prepared: Prepared, kernels: list[Kernel], stage: Stage) -> dict[str, list[str]]:
     """A section for each kernel, which is also added to `kernels`."""
-    sections = {}
-    for place, kernel in enumerate(prepared.choice.kernels if prepared.choice else (), len(kernels)):
-        title = f"Source of {kernel.source.name} (.kernels[{place}].source adds the headers)"
-        sections[title] = kernel.source.own_text.splitlines()
+    sections, choice = {}, prepared.choice or prepared.triton
+    added = "the headers" if prepared.choice else "the functions that it calls"
+    for place, source in enumerate([kernel.source for kernel in choice.kernels] if choice else (), len(kernels)):
+        sections[f"Source of {source.name} (.kernels[{place}].source adds {added})"] = source.own_text.splitlines()
     kernels += _listed(prepared, stage)
     return sections
 
@@ -235,6 +240,9 @@ def _products(
         if prepared.choice and prepared.task:
             lines.append(f"  .kernels[{len(kernels)}]: {_describe(prepared.choice.chosen)}")
             lines.extend(f"  {line}" for line in _traffic(prepared.task))
+        elif prepared.triton:
+            lines.append(f"  .kernels[{len(kernels)}]: {triton.summary(prepared.triton.config)}")
+            lines.extend(f"  {line}" for line in triton.traffic(prepared.triton))
         else:
             lines.append(f"  Back end: {prepared.backend}, because {prepared.why}.")
         kernels.extend(_listed(prepared, "backward"))
@@ -312,15 +320,17 @@ def _plan(prepared: Prepared) -> list[str]:
     lines = [_columns(plan.columns, prepared.problem.n)]
     if prepared.task:
         lines += _traffic(prepared.task)
+    elif prepared.triton:
+        lines += triton.traffic(prepared.triton)
     middle = "product" if prepared.problem.pairs else "kernel"
     for when, nodes in (("Before", plan.head), ("After", plan.tail)):
-        if nodes:
-            lines.append(f"{when} the {middle}, PyTorch computes {', '.join(f'%{i}' for i in nodes)}.")
+        if shown := [f"%{plan.origins[i]}" for i in nodes]:
+            lines.append(f"{when} the {middle}, PyTorch computes {', '.join(dict.fromkeys(shown))}.")
     for entry in plan.unfused:
         where = f", at {entry.line}" if entry.line else ""
         lines.append(f"Not fused: {entry.name}{where}" + (f": {entry.reason}." if entry.reason else "."))
     if not plan.unfused:
-        lines.append("Everything is fused." if prepared.task else "A kernel could fuse everything.")
+        lines.append("A kernel could fuse everything." if prepared.backend == "torch" else "Everything is fused.")
     return lines
 
 
@@ -338,7 +348,8 @@ def _traffic(task: Task) -> Iterator[str]:
         major = "K" if operand.k_major else "M" if name in "AC" else "N"
         copied = f", from a copy made at each call because {operand.copy.reason}" if operand.copy else ""
         yield f"Operand {name} is loaded {major}-major{copied}."
-    yield from dict.fromkeys(f"%{access.node} is {PATHS[access.path]}." for access in task.reads + task.writes)
+    moved = [(access.node, access.path) for access in task.reads + task.writes if access.node is not None]
+    yield from dict.fromkeys(f"%{task.plan.origins[node]} is {PATHS[path]}." for node, path in moved)
 
 
 def _describe(candidate: Candidate) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +12,9 @@ from torch import Tensor
 
 from gemmsmith._backends.hopper import choose
 from gemmsmith._backends.hopper.task import Task
+from gemmsmith._backends.triton import choose as triton_choose
+from gemmsmith._backends.triton import config as triton_config
+from gemmsmith._backends.triton.task import Task as TritonTask
 from gemmsmith._epilogue.plan import Plan, plan
 from gemmsmith._ir import HALF_DTYPES, Program, held
 from gemmsmith._problem import Layout, Problem, contiguous_strides
@@ -32,8 +35,8 @@ class Settings(NamedTuple):
 class Work(NamedTuple):
     """A program, and tensors like those that it will run on.
 
-    `operands` are (a, b) or (a, b, c, d), and `acc` is `a @ b + c @ d` in node 0's shape. With no operands, no node reads
-    node 0: its shape only says how a kernel should see the values, as rows of its last axis.
+    `operands` are (a, b) or (a, b, c, d), and `acc` is `a @ b + c @ d` in node 0's shape. With no operands, no node
+    reads node 0: its shape only says how a kernel should see the values, as rows of its last axis.
     """
 
     program: Program
@@ -53,21 +56,21 @@ class Prepared:
     task: Task | None = None
     choice: choose.Choice | None = None
     writes_out: bool = False  # the kernels store straight into `outs`
+    triton: triton_choose.Choice | None = None  # in place of `task` and `choice`, which are Hopper's
 
 
 def prepare(work: Work, target: Target) -> Prepared:
     program, settings, shape = work.program, work.settings, work.program.nodes[0].shape
     problem = Problem.of(work.operands) if work.operands else Problem.without_product(shape)
-    choose.check_fields(dict(settings.config))
+    backend, why = _backend(settings.backend, problem, target)
+    pinned = _pinned(dict(settings.config), backend, settings.backend)
     inputs = [_input_layout(tensor, work.device) for tensor in work.inputs]
     planned = plan(program, problem, inputs) if math.prod(shape) else None
+    if planned and not problem.pairs:  # the tiles must cover the widest value, which may be wider than acc
+        problem = replace(problem, n=planned.columns.run)
 
-    if settings.backend == "torch":
-        return Prepared(problem, planned, "torch", "it was asked for")
-    if obstacle := _obstacle(problem, target):
-        if settings.backend == "hopper":
-            raise ValueError(f"backend='hopper' cannot take this product: {obstacle}.")
-        return Prepared(problem, planned, "torch", obstacle)
+    if backend == "torch":
+        return Prepared(problem, planned, backend, why)
     if planned is None or not planned.stored or not all(pair.k for pair in problem.pairs):
         return Prepared(problem, planned, "torch", "a kernel would have nothing to do")
 
@@ -82,9 +85,17 @@ def prepare(work: Work, target: Target) -> Prepared:
     writes_out = bool(work.outs) and sorted(outputs) == sorted(planned.stored) and not planned.tail
     if writes_out:
         layouts |= {i: Layout.of(out) for i, out in zip(outputs, work.outs, strict=True) if out is not None}
-    task = Task(target, problem, planned, layouts, settings.fast_math, settings.batch_invariant)
-    why = "it was asked for" if settings.backend else "the device has Hopper's tensor cores"
-    return Prepared(problem, planned, "hopper", why, task, choose.choose(task, dict(settings.config)), writes_out)
+    fields = (target, problem, planned, layouts, settings.fast_math, settings.batch_invariant)
+    if backend == "triton":
+        chosen = triton_choose.choose(TritonTask(*fields, tf32_allowed(), writes_out), pinned)
+        return Prepared(problem, planned, backend, why, writes_out=writes_out, triton=chosen)
+    task = Task(*fields)
+    return Prepared(problem, planned, backend, why, task, choose.choose(task, pinned), writes_out)
+
+
+def tf32_allowed() -> bool:
+    """PyTorch's switch. Its older spellings, such as `set_float32_matmul_precision`, set this one too."""
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def _input_layout(tensor: Tensor, device: torch.device) -> Layout:
@@ -92,11 +103,46 @@ def _input_layout(tensor: Tensor, device: torch.device) -> Layout:
     return Layout.of(tensor) if tensor.device == device else Layout(tensor.dtype, contiguous_strides(tensor.shape))
 
 
-def _obstacle(problem: Problem, target: Target) -> str | None:
+def _backend(asked: str | None, problem: Problem, target: Target) -> tuple[str, str]:
+    """The back end, and why."""
+    obstacles = {"hopper": _hopper_obstacle(problem, target), "triton": _triton_obstacle(problem, target)}
+    if asked is not None:
+        if obstacle := obstacles.get(asked):
+            raise ValueError(f"backend={asked!r} cannot take this product: {obstacle}.")
+        return asked, "it was asked for"
+    if obstacles["hopper"] is None:
+        return "hopper", "the device has Hopper's tensor cores"
+    return ("torch", obstacles["triton"]) if obstacles["triton"] else ("triton", obstacles["hopper"])
+
+
+def _hopper_obstacle(problem: Problem, target: Target) -> str | None:
     if not target.is_hopper:
-        return f"the kernels need a GPU of compute capability 9.0, and the device is {target.name}"
+        return f"the Hopper kernels need a GPU of compute capability 9.0, and the device is {target.name}"
     if problem.pairs and (dtype := problem.pairs[0].a.dtype) not in HALF_DTYPES:
-        return f"the kernels take bfloat16 and float16 operands, not {dtype}"
+        return f"the Hopper kernels take bfloat16 and float16 operands, not {dtype}"
+    return _size_obstacle(problem)
+
+
+def _triton_obstacle(problem: Problem, target: Target) -> str | None:
+    if not target.runs_triton:
+        return f"the kernels need an AMD GPU or one of compute capability 8.0 and up, and the device is {target.name}"
+    return _size_obstacle(problem)
+
+
+def _size_obstacle(problem: Problem) -> str | None:
     if max(problem.rows, problem.n, sum(pair.k for pair in problem.pairs)) > MAX_SIZE:
         return f"the kernels take up to {MAX_SIZE} rows, columns and terms"
     return None
+
+
+def _pinned(config: dict[str, Any], backend: str, asked: str | None) -> dict[str, Any]:
+    """The fields that bind `backend`. A call that names none may run on any card, so Hopper's own are ignored."""
+    if backend == "triton" and asked is None:
+        choose.check_fields({name: value for name, value in config.items() if name not in triton_config.CHOICES})
+        config = {name: value for name, value in config.items() if name in triton_config.CHOICES}
+    fault = triton_config.field_fault(config)
+    if backend == "triton" and fault:
+        raise ValueError(fault)
+    if backend == "hopper" or fault:
+        choose.check_fields(config)
+    return config

@@ -14,7 +14,7 @@ from gemmsmith._ir import HALF_DTYPES
 from gemmsmith._problem import broadcast
 from gemmsmith._torch import has_own_dispatch
 
-BACKENDS = ("hopper", "torch")
+BACKENDS = ("hopper", "triton", "torch")
 FLOATS = (*HALF_DTYPES, torch.float32)
 
 
@@ -144,7 +144,7 @@ def _options(signature: Signature, given: Mapping[str, Any]) -> Options:
     if not isinstance(options.out_dtype, torch.dtype | None):
         raise TypeError(f"out_dtype must be a torch.dtype, not {_kind(options.out_dtype)}.")
     if options.backend is not None and options.backend not in BACKENDS:
-        raise ValueError(f"backend={options.backend!r} is not available. Choose {' or '.join(map(repr, BACKENDS))}.")
+        raise ValueError(f"backend={options.backend!r} is not available. Choose from {', '.join(map(repr, BACKENDS))}.")
     if not isinstance(options.config, Mapping | None):
         raise TypeError(f"config must be a dict, not {_kind(options.config)}.")
     for name in ("tuned", "fast_math", "batch_invariant"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from itertools import repeat
 from typing import Any, Protocol
 
@@ -12,11 +13,15 @@ from torch import Tensor
 from gemmsmith import _outs, _target
 from gemmsmith._backends import reference
 from gemmsmith._backends.hopper import nvrtc
+from gemmsmith._backends.hopper.task import Task as HopperTask
+from gemmsmith._backends.triton import compiler
+from gemmsmith._backends.triton.choose import choose
+from gemmsmith._backends.triton.task import Task as TritonTask
 from gemmsmith._bounded import Bounded
 from gemmsmith._epilogue.plan import Unfused
 from gemmsmith._ir import VIEWS, Program, held
 from gemmsmith._overlap import overlaps
-from gemmsmith._prepare import Prepared, Work, prepare
+from gemmsmith._prepare import Prepared, Work, prepare, tf32_allowed
 from gemmsmith._problem import ALIGNMENT
 
 Numbers = Sequence[bool | int | float]
@@ -36,6 +41,15 @@ class Runner(Protocol):
     ) -> list[Tensor]: ...
 
 
+class Launcher(Protocol):
+    """One loaded kernel. It takes the addresses of the operands, of what is loaded and stored, and of the scratch."""
+
+    @property
+    def pack_numbers(self) -> Callable[[Numbers], Any]: ...
+
+    def __call__(self, addresses: Sequence[int], numbers: Any) -> None: ...
+
+
 _runners: Bounded[Runner] = Bounded()
 
 
@@ -46,7 +60,9 @@ def runner(work: Work) -> Runner:
     if (made := _runners.get(key)) is not None:
         return made
     prepared = prepare(work, _target.of_device(work.device))
-    return _runners.remember(key, (KernelRunner if prepared.backend == "hopper" else TorchRunner)(work, prepared))
+    if prepared.triton and work.operands and work.operands[0].dtype == torch.float32:
+        return _runners.remember(key, SwitchedRunner(work, prepared))
+    return _runners.remember(key, (TorchRunner if prepared.backend == "torch" else KernelRunner)(work, prepared))
 
 
 def _layout_key(t: Tensor | None) -> Hashable:
@@ -96,18 +112,31 @@ class TorchRunner:
 
 class KernelRunner:
     def __init__(self, work: Work, prepared: Prepared) -> None:
-        assert prepared.task and prepared.choice and prepared.plan
-        from gemmsmith._backends.hopper.launch import Launch  # imports the CUDA driver's bindings
-
-        if nvrtc.version() is None:
-            raise RuntimeError(nvrtc.MISSING)
-        self.task, self.plan, self.device = prepared.task, prepared.plan, work.device
+        assert prepared.plan
+        self.plan, self.device, self.invariant = prepared.plan, work.device, work.settings.batch_invariant
         self.unfused, self.writes_out, self.nodes = self.plan.unfused, prepared.writes_out, self.plan.program.nodes
-        self.launches = [Launch(kernel, work.device.index) for kernel in prepared.choice.kernels]
-        self.copies = [operand.copy for operand in self.task.operands.sides]
         self.results = [(self.nodes[i].shape, dtype) for i, dtype in self.plan.stored.items()]
-        self.scratch = prepared.choice.scratch
-        self.invariant = work.settings.batch_invariant
+        self.launches: Sequence[Launcher]
+        self.copies: Sequence[Callable[[Tensor], Tensor] | None]
+        self.task: HopperTask | TritonTask
+        # The launchers are imported late, since they import their drivers.
+        if prepared.triton:
+            if compiler.version() is None:
+                raise RuntimeError(compiler.MISSING)
+            from gemmsmith._backends.triton import launch
+
+            self.task, self.scratch = prepared.triton.task, prepared.triton.scratch
+            self.launches = [launch.Launch(kernel, work.device.index) for kernel in prepared.triton.kernels]
+            self.copies = [None] * (2 * len(prepared.problem.pairs))
+        else:
+            assert prepared.task and prepared.choice
+            if nvrtc.version() is None:
+                raise RuntimeError(nvrtc.MISSING)
+            from gemmsmith._backends.hopper.launch import Launch
+
+            self.task, self.scratch = prepared.task, prepared.choice.scratch
+            self.launches = [Launch(kernel, work.device.index) for kernel in prepared.choice.kernels]
+            self.copies = [operand.copy for operand in prepared.task.operands.sides]
 
     def __call__(
         self, operands: Sequence[Tensor], inputs: Sequence[Tensor], numbers: Numbers, outs: Outs = ()
@@ -187,3 +216,23 @@ class KernelRunner:
         copy = tensor.new_empty(skipped + length)
         copy[skipped:] = tensor.detach().as_strided((length,), (1,))
         return copy.as_strided(tensor.shape, tensor.stride(), skipped)
+
+
+class SwitchedRunner:
+    """For fp32 operands. It reads PyTorch's TF32 switch at each call, so no cache above it needs that in its key."""
+
+    def __init__(self, work: Work, prepared: Prepared) -> None:
+        assert prepared.triton
+        self.work, self.prepared = work._replace(operands=(), inputs=(), outs=()), prepared
+        self.runners = {prepared.triton.task.tf32: KernelRunner(work, prepared)}
+        self.unfused = self.runners[prepared.triton.task.tf32].unfused
+
+    def __call__(
+        self, operands: Sequence[Tensor], inputs: Sequence[Tensor], numbers: Numbers, outs: Outs = ()
+    ) -> list[Tensor]:
+        if (tf32 := tf32_allowed()) not in self.runners:
+            first = self.prepared.triton
+            assert first is not None
+            other = choose(replace(first.task, tf32=tf32), first.pinned)
+            self.runners[tf32] = KernelRunner(self.work, replace(self.prepared, triton=other))
+        return self.runners[tf32](operands, inputs, numbers, outs)

@@ -1,0 +1,1 @@
+"""Kernels written in Triton, for any GPU that it supports. Only `compiler` and `launch` import Triton, and late."""

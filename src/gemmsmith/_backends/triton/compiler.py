@@ -1,0 +1,124 @@
+"""Compiles a kernel ahead of time with Triton, through the disk cache. Needs no GPU."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import importlib.util
+import json
+import linecache
+import re
+import subprocess
+import tempfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from gemmsmith import _cache
+from gemmsmith._backends.triton.source import Source
+from gemmsmith._bounded import Bounded
+from gemmsmith._target import Target
+
+INSTALL_COMMAND = "pip install 'triton>=3.6'"
+MISSING = f"This product needs Triton. To install it: {INSTALL_COMMAND}. Or pass backend='torch', which fuses nothing."
+_ENTRY_FORMAT = 1  # part of the key: raise it when `_pack` changes
+
+
+@dataclass(frozen=True)
+class Binary:
+    """A compiled kernel, and what the compiler said of it."""
+
+    image: bytes
+    extension: str
+    metadata: str  # Triton's own, as JSON
+    registers: int  # per thread
+    spill_bytes: int  # all that a thread keeps in local memory
+    shared_bytes: int
+
+
+_built: Bounded[Binary] = Bounded(512)
+
+
+@functools.cache
+def version() -> str | None:
+    """Triton's version, or None where it is not installed."""
+    if importlib.util.find_spec("triton") is None:
+        return None
+    import triton
+
+    return str(triton.__version__)
+
+
+def build(source: Source, target: Target) -> Binary:
+    """Compiles `source`, or finds it compiled in the cache. Its text names the parameters' types and multiples."""
+    options = {
+        "num_warps": source.warps,
+        "num_stages": source.stages,
+        "enable_fp_fusion": source.contracts,
+        "enable_reflect_ftz": False,  # subnormals count, as in PyTorch
+        "sanitize_overflow": False,  # integers wrap, as in PyTorch
+        "debug": "tl.device_assert(" in source.code,  # without it, assertions are dropped
+    }
+    key = json.dumps(["triton", _ENTRY_FORMAT, version(), _architecture(target), options, source.code])
+    if (binary := _built.get(key)) is not None:
+        return binary
+    return _built.remember(key, _unpack(_cache.fetch(key, lambda: _pack(_compile(source, target, options)))))
+
+
+def define(code: str) -> dict[str, Any]:
+    """Runs a kernel's text. Triton reads a function's source back, so the text is filed where `inspect` looks."""
+    name = f"gemmsmith_{hashlib.sha256(code.encode()).hexdigest()[:16]}.py"
+    linecache.cache[name] = (len(code), None, code.splitlines(keepends=True), name)
+    namespace: dict[str, Any] = {"__name__": "gemmsmith_kernel"}
+    exec(compile(code, name, "exec", dont_inherit=True), namespace)
+    return namespace
+
+
+def specialised(source: Source) -> Any:
+    """The kernel with its parameters' types, as Triton's compiler and launcher take it."""
+    from triton.compiler import ASTSource
+
+    signature = {parameter.name: parameter.type for parameter in source.parameters}
+    multiples = {
+        (place,): [["tt.divisibility", parameter.multiple]]
+        for place, parameter in enumerate(source.parameters)
+        if parameter.multiple > 1
+    }
+    return ASTSource(define(source.code)[source.name], signature, {}, multiples)
+
+
+def _architecture(target: Target) -> tuple[str, int | str, int]:
+    if target.capability:
+        return "cuda", 10 * target.capability[0] + target.capability[1], target.lanes
+    return "hip", target.amd_architecture, target.lanes
+
+
+def _compile(source: Source, target: Target, options: dict[str, Any]) -> Binary:
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    kernel = triton.compile(specialised(source), GPUTarget(*_architecture(target)), options)
+    if target.capability:
+        extension, fields = "cubin", (r"REG:(\d+)", r"STACK:(\d+)")
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+            Path(file.name).write_bytes(kernel.asm[extension])
+            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+            report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    else:
+        extension, fields = "hsaco", (r"\.vgpr_count:\s+(\d+)", r"\.private_segment_fixed_size:\s+(\d+)")
+        report = kernel.asm["amdgcn"]
+    registers, spill_bytes = (max(map(int, re.findall(field, report))) for field in fields)
+    metadata = json.dumps(kernel.metadata._asdict(), default=vars)
+    return Binary(kernel.asm[extension], extension, metadata, registers, spill_bytes, kernel.metadata.shared)
+
+
+def _pack(binary: Binary) -> bytes:
+    """One line of JSON, then the image."""
+    fields = asdict(binary)
+    del fields["image"]
+    return json.dumps(fields).encode() + b"\n" + binary.image
+
+
+def _unpack(packed: bytes) -> Binary:
+    header, _, image = packed.partition(b"\n")
+    return Binary(image, **json.loads(header))

@@ -1,0 +1,132 @@
+"""How the main loop reaches each operand: by the copy engine where that can see it, and otherwise by pointers."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from gemmsmith._backends.triton.config import Config, tile_groups
+from gemmsmith._backends.triton.parameters import LARGEST_INT32, Descriptor, Parameters, Pointer
+from gemmsmith._backends.triton.task import Task, power_of_two
+from gemmsmith._problem import ALIGNMENT, Layout, contiguous_strides
+
+Way = Literal["pointers", "K-major", "line-major"]
+MAX_BOX = 256  # elements along an axis of what the copy engine takes at once
+MAX_STRIDE_BYTES = 2**40
+
+
+@dataclass(frozen=True)
+class Operand:
+    """`size` lines, which are rows of A or columns of B, each `k` deep."""
+
+    place: int
+    layout: Layout
+    size: int
+    k: int
+    lines: int  # in a tile
+    dealt: bool  # a tile takes a strip for each part, and not one range of lines
+    descriptor: Descriptor | None
+    way: Way
+
+    @property
+    def name(self) -> str:
+        return "abcd"[self.place]
+
+
+def comes_in_runs(config: Config, task: Task) -> bool:
+    """Whether one range of B's columns holds a tile's parts, each in several whole runs."""
+    run, parts = task.plan.columns.run, task.plan.columns.parts
+    return parts == task.strips > 1 and run == power_of_two(run) and tile_groups(config, task) % run == 0
+
+
+def arrange(config: Config, task: Task) -> list[Operand]:
+    problem = task.problem
+    found: list[Operand] = []
+    dealt = task.strips > 1 and not comes_in_runs(config, task)
+    for pair in problem.pairs:
+        for side in (
+            (pair.a, problem.m, pair.k, config.block_m, False),
+            (pair.b, problem.n, pair.k, config.block_n, dealt),
+        ):
+            described = _described(config, task, len(found), *side) if task.has_copy_engine else None
+            found.append(Operand(len(found), *side, *(described or (None, "pointers"))))
+    return found
+
+
+def _described(
+    config: Config, task: Task, place: int, layout: Layout, size: int, k: int, lines: int, dealt: bool
+) -> tuple[Descriptor, Way] | None:
+    *batch, across, along_k = layout.strides
+    itemsize, run = layout.dtype.itemsize, task.plan.columns.run
+    # Each axis: its size, its stride, and how much of it a step takes.
+    axes = [(size, across, lines)]
+    if dealt:
+        if run * task.plan.columns.parts != size and run % tile_groups(config, task):
+            return None
+        axes = [(size // run, run * across, task.strips), (run, across, lines // task.strips)]
+    way: Way
+    if along_k == 1 or (k == 1 and across != 1):
+        way, axes = "K-major", [*axes, (k, 1, config.block_k)]
+    elif across == 1 and itemsize == 2 and not dealt:  # the tensor cores take any other block K-major only
+        way, axes = "line-major", [(k, along_k, config.block_k), *axes]
+    else:
+        return None
+    if unit := math.gcd(*batch):  # all batch axes become one, on which each product lies at some multiple of this
+        last = sum((count - 1) * stride for count, stride in zip(task.problem.batch, batch, strict=True))
+        axes.insert(0, (last // unit + 1, unit, 1))
+    strides = [stride if count > 1 else ALIGNMENT for count, stride, _ in axes[:-1]]
+    shape, _, block = zip(*axes, strict=True)
+    if layout.misalignment or max(block) > MAX_BOX or max(shape) > LARGEST_INT32:
+        return None
+    if not all(0 < stride * itemsize < MAX_STRIDE_BYTES and stride * itemsize % ALIGNMENT == 0 for stride in strides):
+        return None
+    return Descriptor(Pointer(place, layout.dtype), shape, (*strides, 1), block), way
+
+
+def spell(operand: Operand, config: Config, task: Task, parameters: Parameters) -> list[str]:
+    """Lines that set `a_tile`, or its like, to what `fetch` takes, for the tile at `batch`, `row` and `group`."""
+    name, layout, parts = operand.name, operand.layout, task.plan.columns.parts
+    *batch, across, along_k = layout.strides
+    vector = ALIGNMENT // layout.dtype.itemsize
+    first = "row" if operand.place % 2 == 0 else "group" if parts == 1 else f"group * {parts}"
+    run = parameters.integer("run", task.plan.columns.run, 16, 8, 4) if operand.dealt else ""
+    if operand.descriptor:
+        unit = math.gcd(*batch)
+        outer = [" + ".join(_batch_digits(task, [stride // unit for stride in batch], parameters))] if unit else []
+        lines = [f"group // {run} * {parts}", f"group % {run}"] if operand.dealt else [first]
+        before, after = ([*outer, *lines], []) if operand.way == "K-major" else (outer, lines)
+        return [f"{name}_tile = {parameters.descriptor(name, operand.descriptor)}, {_tuple(before)}, {_tuple(after)}"]
+
+    def stride(stem: str, value: int, count: int) -> str:
+        wide = value * count > LARGEST_INT32
+        return "1" if value == 1 else parameters.integer(f"{name}_{stem}", value, vector, wide=wide)
+
+    pointer = parameters.pointer(name, Pointer(operand.place, layout.dtype), layout.misalignment)
+    start = " + ".join([pointer, *_batch_digits(task, batch, parameters, vector)])
+    if operand.dealt:
+        groups = parameters.integer("part_groups", operand.size // parts, 16, 8, 4)
+        line = f"dealt_columns(group, {groups}, {run}, {parts}, {operand.lines // task.strips}, BLOCK_N)"
+        lines = [f"{name}_lines, {name}_exist = {line}"]
+    else:
+        # Neighbouring lines are loaded at once only if the edge cannot fall between them.
+        size = parameters.integer(f"{name}_size", operand.size, vector if across == 1 else 1)
+        lines = [f"{name}_lines = {first} + tl.arange(0, {operand.lines})", f"{name}_exist = {name}_lines < {size}"]
+    pitch, step = stride("pitch", across, operand.size), stride("step", along_k, operand.k)
+    return [*lines, f"{name}_tile = {start} + {name}_lines * {pitch}, {name}_exist, {step}"]
+
+
+def _batch_digits(task: Task, strides: list[int], parameters: Parameters, vector: int | None = None) -> list[str]:
+    """What `batch` adds to a coordinate, or, given `vector`, to a pointer."""
+    sizes, digits = task.problem.batch, []
+    for axis, (size, unit, stride) in enumerate(zip(sizes, contiguous_strides(sizes), strides, strict=True)):
+        if stride:
+            digit = "batch" + (f" // {parameters.integer(f'batch_unit{axis}', unit)}" if unit > 1 else "")
+            digit += f" % {parameters.integer(f'batch_size{axis}', size)}" if axis else ""
+            name = parameters.integer(parameters.fresh("batch_stride"), stride, vector or 1, wide=bool(vector))
+            digits.append(f"{digit} * {name}")
+    return digits
+
+
+def _tuple(entries: list[str]) -> str:
+    return f"({', '.join(entries)}{',' * (len(entries) == 1)})"

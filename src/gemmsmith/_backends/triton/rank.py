@@ -1,0 +1,133 @@
+"""Lists the configs that suit a task, fastest first. The model's rates are roughly an H100's, and only rank."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gemmsmith._backends.triton import operands
+from gemmsmith._backends.triton.config import MAX_ACCUMULATORS, MAX_SPLITS, Config, conflict, tiles
+from gemmsmith._backends.triton.task import Task, power_of_two
+
+# Few tiles, because a changing row count compiles each that it comes to. Beside each, its share of the peak rate.
+TILES = {(128, 256): 1.0, (128, 128): 0.88, (64, 128): 0.65, (16, 64): 0.15}
+PLAIN_TILES = {(128, 64): 1.0, (64, 64): 0.8, (16, 64): 0.4}  # fp32 without the tensor cores
+LINE_BYTES = 128  # of each row of A and column of B in a stage
+POINTWISE_ELEMENTS, POINTWISE_GROUPS = 4096, 128
+LEAST_SHARE = 4  # steps: fewer would not fill the pipeline
+
+# For one multiprocessor, in a nanosecond.
+BYTE_PRODUCTS = 5400  # multiply-adds on the tensor cores, times the bytes of an operand
+PLAIN_PRODUCTS = 120
+CACHE_BYTES = 55
+INSTRUCTIONS = 160
+TILE_NS, KERNEL_NS = 700, 2500
+
+
+@dataclass(frozen=True)
+class Candidate:
+    config: Config
+    tiles: int
+    microseconds: float
+
+
+def rank(task: Task, pinned: Mapping[str, Any]) -> list[Candidate]:
+    if not task.problem.pairs:
+        return [Candidate(config := _pointwise(task), math.prod(tiles(config, task)), 0.0)]
+    found: dict[Config, Candidate] = {}
+    reasons = []
+    for (block_m, block_n), efficiency in _tiles(task).items():
+        whole = _completed(task, {"block_m": block_m, "block_n": block_n, **pinned})
+        if reason := conflict(whole, task):
+            reasons.append(reason)
+            continue
+        for config in _splits(whole, task, pinned):
+            found.setdefault(config, _estimate(config, task, efficiency))
+    if not found:
+        raise ValueError(f"config {dict(pinned)} fits no kernel: {reasons[-1]}.")
+    return sorted(found.values(), key=lambda candidate: candidate.microseconds)
+
+
+def _tiles(task: Task) -> dict[tuple[int, int], float]:
+    """The usual tiles, widened to hold what must meet."""
+    usual = TILES if task.on_tensor_cores else PLAIN_TILES
+    if task.batch_invariant:  # a small tile takes other instructions, which need not round alike
+        usual = {tile: efficiency for tile, efficiency in usual.items() if tile[0] >= 64}
+    least = task.strips * task.least_slots
+    found: dict[tuple[int, int], float] = {}
+    for (block_m, block_n), efficiency in reversed(usual.items()):
+        # Each uneven block costs a pass over the whole slice.
+        block_n = max(least, 64 if task.is_uneven else block_n)
+        if task.target.capability and (block_m + block_n) * LINE_BYTES * 3 > task.target.shared_bytes and found:
+            continue
+        found.setdefault((max(block_m, task.least_rows), block_n), efficiency)
+    return dict(reversed(found.items()))
+
+
+def _completed(task: Task, given: Mapping[str, Any]) -> Config:
+    """Fills in the fields that follow from the tile."""
+    block_m, block_n, target = given["block_m"], given["block_n"], task.target
+    line = LINE_BYTES if task.on_tensor_cores else LINE_BYTES // 2
+    if block_m + block_n <= 80 and not task.batch_invariant:
+        line *= 2
+    block_k = given.get("block_k", line // task.dtype.itemsize)
+    is_large = block_m * block_n >= 128 * 128
+    warps = max(8 if is_large else 4, block_m * block_n // (MAX_ACCUMULATORS * target.lanes))
+
+    # How wide a slice is orders the sums along a row, so under batch invariance it does not follow the tile.
+    is_light = task.read_bytes == 0 and task.written_bytes <= 2 and task.strips == 1 and not task.batch_invariant
+    width = max(task.least_slots, 128 if is_light else 64 // task.strips if task.batch_invariant else 64)
+    slices = 1 if task.is_uneven else max(1, block_n // (task.strips * width))
+    config = Config(**{"block_k": block_k, "warps": min(warps, 16), "slices": slices, **given})
+
+    stage_bytes = (block_m + block_n) * block_k * task.dtype.itemsize
+    if not target.capability:
+        stages = 2  # AMD's pipeline passes through registers
+    elif block_m * block_n == 128 * 128 and target.shared_bytes < 7 * stage_bytes + 32768:
+        stages = 3  # two blocks then share a multiprocessor, and one multiplies during the other's epilogue
+    else:
+        stages = max(2, min(4, target.shared_bytes // stage_bytes))
+    config = replace(config, stages=given.get("stages", stages))
+    if "persistent" in given or conflict(config, task):
+        return config
+    by_copy_engine = all(operand.descriptor for operand in operands.arrange(config, task))
+    is_plain = config.split_k == 1 and not task.has_inner_branches
+    return replace(config, persistent=by_copy_engine and is_plain and block_m * block_n > 128 * 128)
+
+
+def _steps(config: Config, task: Task) -> int:
+    return sum(math.ceil(pair.k / config.block_k) for pair in task.problem.pairs)
+
+
+def _splits(config: Config, task: Task, pinned: Mapping[str, Any]) -> Iterator[Config]:
+    yield config
+    if "split_k" in pinned or pinned.get("persistent") or task.batch_invariant:
+        return
+    count = task.problem.batches * math.prod(tiles(config, task))
+    splits = min(task.target.multiprocessors // count, _steps(config, task) // LEAST_SHARE, MAX_SPLITS)
+    if splits > 1 and config.block_m * config.block_n <= 128 * 128:
+        yield replace(config, split_k=splits, persistent=False)
+
+
+def _estimate(config: Config, task: Task, efficiency: float) -> Candidate:
+    target, itemsize, area = task.target, task.dtype.itemsize, config.block_m * config.block_n
+    count = task.problem.batches * math.prod(tiles(config, task))
+    rate = efficiency * (BYTE_PRODUCTS / itemsize if task.on_tensor_cores else PLAIN_PRODUCTS)
+    step = config.block_k * max(area / rate, (config.block_m + config.block_n) * itemsize / CACHE_BYTES)
+    main = step * math.ceil(_steps(config, task) / config.split_k)
+    moved = (task.read_bytes + task.written_bytes) / CACHE_BYTES
+    epilogue = TILE_NS + area / task.strips * (moved + task.instructions / INSTRUCTIONS)
+    waves = math.ceil(count * config.split_k / target.multiprocessors)
+    overlaps = area <= 128 * 128 and waves > 1
+    time = waves * (max(main, epilogue) + min(main, epilogue) / 3 if overlaps else main + epilogue)
+    if config.split_k > 1:
+        shares = config.split_k * task.problem.rows * task.problem.n * 4
+        time += KERNEL_NS + 2 * shares / (CACHE_BYTES * target.multiprocessors / 2)
+    return Candidate(config, count, (time + KERNEL_NS) / 1000)
+
+
+def _pointwise(task: Task) -> Config:
+    width = max(task.least_slots, min(POINTWISE_GROUPS, power_of_two(task.groups)))
+    return Config(max(task.least_rows, POINTWISE_ELEMENTS // width), width, block_k=0, warps=8)

@@ -1,0 +1,130 @@
+"""All that the kernels must do, before any tile is chosen."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from gemmsmith._epilogue import scalar
+from gemmsmith._epilogue.index import dot
+from gemmsmith._epilogue.plan import Plan
+from gemmsmith._epilogue.reductions import Fold, folds
+from gemmsmith._epilogue.segments import loads
+from gemmsmith._problem import Layout, Problem
+from gemmsmith._target import Target
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+@dataclass(frozen=True)
+class Task:
+    target: Target
+    problem: Problem
+    plan: Plan
+    layouts: Mapping[int, Layout]  # of each node that is loaded or stored
+    fast_math: bool
+    batch_invariant: bool
+    tf32: bool  # fp32 operands may be cut to TF32
+    writes_out: bool  # outputs are the caller's tensors, which may be captures too
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of the operands."""
+        return self.problem.pairs[0].a.dtype
+
+    @property
+    def on_tensor_cores(self) -> bool:
+        return self.dtype != torch.float32 or self.tf32
+
+    @property
+    def has_copy_engine(self) -> bool:
+        return (self.target.capability or (0, 0)) >= (9, 0) and self.on_tensor_cores
+
+    @cached_property
+    def groups(self) -> int:
+        """Up to the last that anything is computed from."""
+        return max(segment.first + segment.count for segment in self.plan.segments)
+
+    @property
+    def has_inner_branches(self) -> bool:
+        """Whether a tile takes more than one loop and straight code. Triton cannot then overlap it with the next."""
+        partial = any(segment.count < self.groups for segment in self.plan.segments)
+        return partial or self.is_uneven or len(self.problem.pairs) > 1
+
+    @property
+    def strips(self) -> int:
+        """A tile has a strip of columns for each part, and spare ones up to a power of two."""
+        return power_of_two(self.plan.columns.parts)
+
+    @cached_property
+    def folds(self) -> list[Fold]:
+        values = folds(value for segment in self.plan.segments for value in segment.values)
+        return [value.source for value in values if isinstance(value.source, Fold)]
+
+    @cached_property
+    def joined_groups(self) -> int:
+        """Every slice of a tile starts at a multiple of this, so as to cut through no reduction."""
+        return math.lcm(16, *(fold.groups for fold in self.folds if not fold.ends_at))
+
+    @property
+    def is_uneven(self) -> bool:
+        return self.joined_groups != power_of_two(self.joined_groups)
+
+    @cached_property
+    def least_slots(self) -> int:
+        """The narrowest slice that holds every reduction whole."""
+        end = max([1, *(fold.ends_at for fold in self.folds)])
+        return power_of_two(math.ceil(end / self.joined_groups) * self.joined_groups)
+
+    @cached_property
+    def least_rows(self) -> int:
+        return power_of_two(max([1, *(fold.rows for fold in self.folds)]))
+
+    @cached_property
+    def read_bytes(self) -> int:
+        """For one row and group, from captures that differ along both."""
+        each = (
+            sum(
+                load.dtype.itemsize
+                for load in loads(segment.values)
+                if load.node is not None and load.address.along("column") and (load.lookup or load.address.along("row"))
+            )
+            for segment in self.plan.segments
+        )
+        return max(each)
+
+    @cached_property
+    def written_bytes(self) -> int:
+        """For one row and group."""
+        return max(
+            sum(self.layouts[piece.node].dtype.itemsize for piece in segment.pieces if piece.grain == (1, 1))
+            for segment in self.plan.segments
+        )
+
+    @cached_property
+    def instructions(self) -> float:
+        """For one row and group."""
+        return max(scalar.cost(segment.values)[0] + 3 * len(segment.spreads) for segment in self.plan.segments)
+
+    @cached_property
+    def in_place(self) -> set[tuple[int, int]]:
+        """The stored nodes and input slots that may be one tensor: each element is read by the block that stores it."""
+        plan = self.plan
+        if plan.head or not self.writes_out:
+            return set()
+        late = {one.node for load in loads(piece.value for piece in plan.finals) for one in (load, *load.id_loads())}
+        pairs = {(node, i) for node in plan.stored for i in plan.loaded if i not in late}
+        for segment in plan.segments:
+            whole = [piece for piece in segment.pieces if piece.grain == (1, 1)]
+            written = {(piece.node, dot(piece.position, self.layouts[piece.node].strides)) for piece in whole}
+            for load in loads(segment.values):
+                safe = {n for n, at in written if (at, self.layouts[n].dtype) == (load.address, load.dtype)}
+                pairs -= {(node, load.node) for node in plan.stored if load.lookup or node not in safe}
+                pairs -= {(node, ids.node) for node in plan.stored for ids in load.id_loads()}
+        return {(node, plan.program.nodes[i].args[0]) for node, i in pairs}
