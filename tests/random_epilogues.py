@@ -63,7 +63,7 @@ class Case:
         self.seed, self.device = seed, device
         self.random, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
         self.lines, self.args, self.fuses = [], [], True
-        self.periods, self.seams = set(), set()
+        self.periods, self.seams, self.heads = set(), set(), set()
         pick = self.pick
         self.dtype, self.on_grid = pick(BF16, BF16, FP16), self.chance(0.7)
         self.batch = pick((), (), (), (2,), (3,), (2, 2))
@@ -81,6 +81,9 @@ class Case:
         # Groups of columns that straddle one another, or a seam, need not fuse.
         self.fuses &= all(max(a, b) % min(a, b) == 0 for a in self.periods for b in self.periods)
         self.fuses &= all(seam % period == 0 for seam in self.seams for period in self.periods)
+        self.fuses &= all(p % head == 0 or run % p == 0 for head, run in self.heads for p in self.periods)
+        # A sum may cancel by design, and is then only as exact as its terms are.
+        self.summed = [math.prod(self.rows) * n * (".sum(" in output) for output in outputs]
         names = ", ".join(["acc", *(f"c{place}" for place in range(len(self.args)))])
         body = [*self.lines, f"return {', '.join(outputs)},"]
         self.source = f"def epilogue({names}):\n" + "".join(f"    {line}\n" for line in body)
@@ -207,16 +210,16 @@ class Case:
         return Value(self._let(f"{gate.name} * up"), x.width // 2, False)
 
     def _rope(self, x):
-        if not (head := self._divisor(x.width, 12, 32, 64, 128)):
+        if not (head := self._divisor(x.width, 12, 32, 64, 96, 128)):
             return None
-        turned = self.pick(head, head, head // 2)
+        turned = self.pick(head, head, head // 2, *((head // 4, 3 * head // 8) if head >= 32 else ()))
+        self.heads.add((head, math.gcd(head, turned // 2)))
         heads = self._let(self._in_groups(x, head))
         part = self._let(f"{heads}[..., :{turned}]")
         partner = self.pick(
             f"torch.cat((-{part}[..., {turned // 2}:], {part}[..., :{turned // 2}]), -1)",
             f"torch.stack((-{part}[..., 1::2], {part}[..., ::2]), -1).flatten(-2)",
         )
-        self.fuses &= turned == head or "cat" in partner
         cos, sin = (self._captured(self.rows[-1], 1, turned) for _ in range(2))
         result = self._let(f"{part} * {cos} + {partner} * {sin}")
         whole = result if turned == head else f"torch.cat(({result}, {heads}[..., {turned}:]), -1)"
@@ -224,7 +227,13 @@ class Case:
 
     def _join(self, x):
         self.seams.add(x.width)
-        first, second = self._pointwise(x), self._capture(x)
+        first = self._pointwise(x)
+        if self.chance(0.15):
+            return Value(self._let(f"{first.name}.repeat_interleave(2, -1)"), 2 * x.width, first.exact)
+        if self.chance(0.15):
+            wide = self._captured(*self.rows, 2 * x.width)
+            return Value(self._let(f"torch.cat(({first.name}, {wide} * 0.5), -1)"), 3 * x.width, False)
+        second = self._capture(x)
         form = self.pick("torch.cat(({}, {}), -1)", "torch.stack(({}, {}), -1).flatten(-2)")
         return Value(self._let(form.format(first.name, second.name)), 2 * x.width, first.exact and second.exact)
 
@@ -325,17 +334,17 @@ def check(case, gradients=True, **options):
             assert [(y.dtype, y.shape, y.requires_grad) for y in got] == [
                 (y.dtype, y.shape, y.requires_grad) for y in typed[0]
             ]
-            for y, want in zip(got, exact[0], strict=True):
-                _check_values(y.detach(), want.detach())
+            for y, want, summed in zip(got, exact[0], case.summed, strict=True):
+                _check_values(y.detach(), want.detach(), terms=summed / y.numel())
             if any(y.requires_grad for y in got):
                 _check_gradients(case, got, typed, exact)
     except Exception as error:
         raise AssertionError(f"{error}\n{case}") from error
 
 
-def _check_values(got, want):
+def _check_values(got, want, terms):
     if got.is_floating_point():
-        floor = 5e-5 * max(want.abs().max().item(), 1)
+        floor = 5e-5 * max(want.abs().max().item(), 1) + 2e-6 * math.sqrt(terms)
         torch.testing.assert_close(got.double(), want, rtol=ROUNDING[got.dtype], atol=floor)
     else:
         assert torch.equal(got, want)

@@ -371,3 +371,28 @@ def test_an_op_that_does_nothing_still_returns_memory_of_its_own():
 
     assert len({output.untyped_storage().data_ptr() for output in outputs}) == len(outputs)
     assert all(output.is_contiguous() for output in outputs)
+
+
+def test_complex_arithmetic_becomes_real():
+    def function(x):
+        z = torch.view_as_complex(x.view(M, -1, 2))
+        turn = torch.polar(x[:, :1].abs(), x[:, 1:2])
+        joined = torch.cat((z[:, :2].conj() * turn, -z[:, 2:] * x[:, :4]), 1)
+        return torch.view_as_real(joined - torch.complex(x[:, :6], x[:, 6:]) + x[:, 3:9]), (z * z).imag
+
+    check(function, sample())
+
+
+def test_e8m0_is_rounded_and_read_as_pytorch_does():
+    fractions = torch.tensor([0, 1, 2**22 - 1, 2**22, 2**22 + 1, 2**23 - 1], dtype=torch.int32)
+    x = (torch.arange(512, dtype=torch.int32)[:, None] << 23 | fractions).view(torch.float32)
+
+    def function(x):
+        scale = x.to(torch.float8_e8m0fnu)
+        return scale.view(torch.uint8), scale.flatten().float()
+
+    found = traced(function, x.shape)
+    decomposed = decompose(found.program)
+
+    assert torch.float8_e8m0fnu not in {node.dtype for node in decomposed.program.nodes}
+    torch.testing.assert_close(run(found, decomposed, x), list(function(x)), rtol=0, atol=0, equal_nan=True)

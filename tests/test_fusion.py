@@ -1,12 +1,13 @@
 """What fuses, and that the rest is still right."""
 
+import functools
 import warnings
 
 import pytest
 import torch
 import torch.nn.functional as F
 from epilogues import add, bias_gelu, clamped_gate, interleaved_rope, interleaved_swiglu, rope, swiglu, swiglu_backward
-from harness import assert_close
+from harness import ON_HOPPER, assert_close
 
 import gemmsmith as gs
 
@@ -27,6 +28,23 @@ def in_place(acc, bias):
     acc += bias
     acc[:, :128].mul_(2)
     return F.relu(acc, inplace=True)
+
+
+def partly_rotated(acc, cos, sin, interleaved=False, head=128):
+    heads, width = acc.unflatten(-1, (-1, head)), cos.shape[-1]
+    x = heads[..., :width]
+    if interleaved:
+        partner = torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2)
+    else:
+        partner = torch.cat((-x[..., width // 2 :], x[..., : width // 2]), -1)
+    return torch.cat((x * cos + partner * sin, heads[..., width:]), -1).flatten(-2)
+
+
+def complex_rope(acc, angles):
+    pairs = acc.to(torch.promote_types(acc.dtype, torch.float32)).view(M, -1, 32, 2)
+    angles = angles.to(pairs.dtype)
+    turned = torch.view_as_complex(pairs) * torch.polar(torch.ones_like(angles), angles)
+    return torch.view_as_real(turned).flatten(1).type_as(acc)
 
 
 def long_chain(acc):
@@ -64,6 +82,13 @@ FUSED = {
     "rope": (rope, (M, 1, 64), (M, 1, 64)),
     "rope of small heads": (rope, (M, 1, 12), (M, 1, 12)),
     "interleaved rope": (interleaved_rope, (M, 1, 32), (M, 1, 32)),
+    "rope of 48 in 128": (partly_rotated, (M, 1, 48), (M, 1, 48)),
+    "interleaved rope of 48 in 128": (
+        lambda acc, bias, cos, sin: partly_rotated(acc + bias, cos, sin, interleaved=True),
+        *[(N,), (M, 1, 48), (M, 1, 48)],
+    ),
+    "complex rope": (complex_rope, (M, 1, 32)),
+    "repeated heads": (lambda acc: acc.view(M, -1, 64).repeat_interleave(2, dim=1),),
     "three ways": (three_ways,),
     "uneven split": (uneven_split, (64,)),
     "odd slice": (lambda acc, r: acc[:, 5:105] + r, (M, 100)),
@@ -102,6 +127,46 @@ def test_gates_of_any_width_and_order(hopper, gate, width, k_major):
     hopper.check(gs.matmul, x, b, lambda acc: (gate(acc), acc), bias=hopper.randn(2 * width))
     if k_major or width % 8 == 0:
         assert "copy made" not in str(gs.explain(gs.matmul, x, b, gate))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(("head", "width"), [(64, 24), (80, 20), (96, 24), (96, 96), (128, 32), (128, 96), (192, 64)])
+def test_any_part_of_a_head_may_rotate(machine, head, width, interleaved):
+    if machine.backend == "hopper" and not ON_HOPPER:
+        pytest.skip("the emulator runs the cases of FUSED")
+    tables = machine.randn(M, 1, width), machine.randn(M, 1, width)
+    epilogue = functools.partial(partly_rotated, interleaved=interleaved, head=head)
+    machine.check(gs.linear, *machine.operands(M, 4 * head, K), epilogue, *tables)
+
+
+def test_a_complex_capture_is_read_as_pairs(machine):
+    def epilogue(acc, turns):
+        pairs = torch.view_as_complex(acc.to(turns.real.dtype).view(M, -1, 32, 2))
+        return torch.view_as_real(pairs * turns[:, None]).flatten(1).type_as(acc)
+
+    def exact(acc, turns):
+        return epilogue(acc, turns.cdouble())
+
+    operands, table = machine.operands(M, N, K), torch.randn(M + 3, 32, dtype=torch.cfloat, device=machine.device)
+    for turns in (table[:M], table[3:], table[:M].conj()):
+        machine.check(gs.linear, *operands, epilogue, turns, exact=exact)
+
+
+def test_mx_scales_are_made_and_read_as_e8m0(machine):
+    def quantize(acc):
+        blocks = acc.float().view(M, -1, 32)
+        scale = torch.exp2((blocks.abs().amax(-1, keepdim=True) / 448).log2().ceil()).to(torch.float8_e8m0fnu)
+        codes = (blocks / scale.float()).to(torch.float8_e4m3fn).flatten(1)
+        nibbles = acc.abs().clamp(max=15).to(torch.uint8)
+        return codes, scale.squeeze(-1), (nibbles[:, ::2] | nibbles[:, 1::2] << 4).view(torch.float4_e2m1fn_x2)
+
+    x, w = machine.integers(M, 8), machine.integers(N, 8)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        results = machine.linear(x, w, quantize)
+    for got, want in zip(results, quantize(x @ w.T), strict=True):
+        assert got.dtype == want.dtype
+        assert torch.equal(got.view(torch.uint8), want.view(torch.uint8))
 
 
 def test_batched_captures(machine):

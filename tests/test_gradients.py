@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from epilogues import add, bias_gelu, swiglu
 from harness import assert_compiles_cleanly, double
-from test_fusion import FUSED, K, M, N
+from test_fusion import FUSED, K, M, N, partly_rotated
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
@@ -203,6 +203,21 @@ def test_the_backward_is_one_kernel_and_at_most_a_fold(hopper, name, kernels):
     assert_compiles_cleanly(report)
     assert "Not fused" not in str(report)
     assert sum(kernel.stage == "backward" for kernel in report.kernels) <= kernels + 2  # and two products
+
+
+def test_gradients_that_are_wider_than_the_product(hopper):
+    def epilogue(acc, wide):
+        return acc.view(M, 2, 64).repeat_interleave(4, dim=1), torch.cat((acc, wide.sin()), -1)
+
+    check(hopper, trainable(*hopper.operands(M, 128, K)), epilogue, *trainable(hopper.randn(M, 400)))
+
+
+def test_a_norm_and_a_partial_rope_fuse_in_the_backward(plain):
+    def epilogue(acc, gain, cos, sin):
+        return partly_rotated(F.rms_norm(acc.view(M, -1, 128), (128,), gain).flatten(1), cos, sin)
+
+    arguments = *trainable(*plain.operands(M, N, K), plain.randn(128)), plain.randn(M, 1, 64), plain.randn(M, 1, 64)
+    assert "Not fused" not in str(gs.explain(gs.linear, *arguments[:2], epilogue, *arguments[2:], backend="torch"))
 
 
 @pytest.mark.parametrize(
@@ -685,6 +700,15 @@ def test_explain_shows_what_is_saved_and_the_backward():
         assert words in str(report)
     with torch.no_grad():
         assert "backward" not in str(gs.explain(gs.linear, x, w, swiglu))
+
+
+def test_explain_numbers_the_plan_as_it_does_the_analysis():
+    x, w = (torch.empty(n, 64, dtype=BF16, device="meta") for n in (256, 512))
+    text = str(gs.explain(gs.linear, x, w, lambda acc: acc.view(256, 8, 64).softmax(-1).cumsum(-1)))
+
+    assert "%2 is stored" in text
+    assert "= cumsum(%2, 2)" in text
+    assert "PyTorch computes %3." in text
 
 
 def test_explain_says_how_to_fold_a_norm():

@@ -159,6 +159,15 @@ def test_only_the_last_step_of_a_long_row_is_left(machine, epilogue, last_step):
     assert gs.explain(gs.linear, x, w, epilogue).unfused == [last_step]
 
 
+def test_a_mean_loss_stores_no_logits(machine):
+    target = torch.randint(777, (M,), device=machine.device)
+    operands = machine.operands(M, 777, K)
+    machine.check(gs.linear, *operands, F.cross_entropy, target, fused=False)
+    report = gs.explain(gs.linear, *operands, F.cross_entropy, target)
+    assert [kernel.name for kernel in report.kernels][1:] == ["gemmsmith_finish"]
+    assert "%0 is stored" not in str(report)
+
+
 def test_a_sum_of_a_returned_value_is_unrounded_and_repeatable(machine):
     x, w = machine.operands(64, 2000, K)
     results = [machine.linear(x, w, lambda acc: (acc, acc.float().sum()))[1] for _ in range(4)]

@@ -194,6 +194,8 @@ def _op(
             x = x.to(program.nodes[argument.node].dtype)
         elif name not in _MOVES or x.requires_grad:
             x = _widened(x)
+        if name == "view_as_real":
+            return x.resolve_conj()
         return x.clone(memory_format=torch.contiguous_format) if name in _ON_STRIDES else x
 
     kwargs = {key: mapped(fetch, value) for key, value in node.kwargs}

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gemmsmith._epilogue.elements import Elements, Product, Seam, Unfusable
-from gemmsmith._epilogue.index import Index, Irregular, unravel
+from gemmsmith._epilogue.index import Index, Irregular, ravel, unravel
 from gemmsmith._epilogue.scalar import Value, walk
 
-MAX_PARTS = 8
+MAX_PARTS = 16
 MAX_PIECES = 32  # of one stored value
 NO_PATTERN = "its columns meet in no one pattern that a tile can hold"
 NO_ROWS = "it does not keep the product's rows"
@@ -117,13 +117,15 @@ def maps(found: Iterable[Piece], columns: int) -> list[ColumnMap]:
             run, period = first.terms[-1].unit, first.terms[-1].stride
         else:
             run, period = math.gcd(apart, columns), columns
-        if period % run == 0 and columns % period == 0 and period // run <= MAX_PARTS:
-            tried.append(ColumnMap(run, period // run))
+        within = [(term.unit, term.stride) for term in first.terms[:-1] if term.stride > term.unit]
+        for size, span in [*within, (run, period)]:
+            if span % size == 0 and columns % span == 0 and span // size <= MAX_PARTS:
+                tried.append(ColumnMap(size, span // size))
     return list(dict.fromkeys(tried))
 
 
 def fit(elements: Elements, piece: Piece, columns: ColumnMap) -> list[Piece]:
-    """The piece, cut further until each part of it follows the map."""
+    """The piece, cut further until each part of it follows the map, or does so but for groups that it skips."""
     return _at_most(_fit(elements, piece, columns))
 
 
@@ -134,8 +136,12 @@ def _fit(elements: Elements, piece: Piece, columns: ColumnMap) -> Iterator[Piece
         return
     plain = Index.counting("column", piece.count)
     read = piece.reads[0] if piece.reads else plain
+    if _skips(piece, columns):
+        yield piece
+        return
     if len(read.terms) > 1 and read.terms[0].size > columns.run and read.terms[0].size % columns.run == 0:
-        spans = _deal(piece.count, ColumnMap(columns.run, read.terms[0].size // columns.run))
+        runs = read.terms[0].size // columns.run
+        spans = _deal(piece.count, ColumnMap(columns.run, runs if runs % columns.parts else columns.parts))
     elif len(piece.reads) > 1 or read.terms != plain.terms:
         raise Unfusable(NO_PATTERN)
     elif read.offset % period or piece.count < period:
@@ -150,6 +156,31 @@ def _fit(elements: Elements, piece: Piece, columns: ColumnMap) -> Iterator[Piece
         yield from _fit(elements, part, columns)
 
 
+def evened(elements: Elements, found: Sequence[Piece]) -> list[Piece]:
+    """Pieces that take turns within a head, cut to one width, so that a reduction over the head sees them alike."""
+    places = [ravel(piece.position, elements.program.nodes[piece.node].shape).along("column") for piece in found]
+    even = []
+    for piece, terms in zip(found, places, strict=True):
+        if len(terms) < 2:
+            even.append(piece)
+            continue
+        width = math.gcd(*(other[-1].unit for other in places if len(other) > 1 and other[-1][2:] == terms[-1][2:]))
+        parts = terms[-1].unit // width
+        spans = _deal(piece.count, ColumnMap(width, parts)) if 1 < parts <= MAX_PARTS else []
+        even += _divide(elements, piece.node, piece.position, spans) if spans else [piece]
+    return even
+
+
+def _skips(piece: Piece, columns: ColumnMap) -> bool:
+    """Whether the piece reads a stretch of several runs of groups, and then the like at even distances."""
+    if not piece.reads or not piece.reads[0].terms or any(read.terms != piece.reads[0].terms for read in piece.reads):
+        return False
+    size, stride = piece.reads[0].terms[-1].unit, piece.reads[0].terms[-1].stride
+    stretches = [Index(read.offset, read.terms[:-1]) for read in piece.reads]
+    is_sparse = size > columns.run and stride > size * columns.parts and stride % (columns.run * columns.parts) == 0
+    return is_sparse and first_group(stretches, size, columns) is not None
+
+
 def _evaluate(elements: Elements, node: int, count: int, position: tuple[Index, ...]) -> Iterator[Piece]:
     try:
         value = elements.at(node, position)
@@ -161,8 +192,13 @@ def _evaluate(elements: Elements, node: int, count: int, position: tuple[Index, 
             common = math.gcd(seam.at, size)
             spans = _deal(count, ColumnMap(unit * common, size // common))
     else:
-        yield Piece(node, count, position, value)
-        return
+        piece = Piece(node, count, position, value)
+        gaps = [set(read.gaps("column", count)) for read in piece.reads]
+        # Columns that repeat one another, as after `expand`, are each stored from the group that they show.
+        if not gaps or not (repeats := set.intersection(*gaps)):
+            yield piece
+            return
+        spans = _deal(count, ColumnMap(*min(repeats)))
     yield from _divide(elements, node, position, spans)
 
 

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 
 from gemmsmith._epilogue.builder import Shape, mapped
-from gemmsmith._epilogue.composites import moves, picks, reductions  # noqa: F401 (they fill COMPOSITES)
+from gemmsmith._epilogue.composites import encodings, moves, picks, reductions  # noqa: F401 (they fill COMPOSITES)
 from gemmsmith._epilogue.composites.graph import COMPOSITES, Array, Graph, Rule, apply, aten
 from gemmsmith._epilogue.scalar import CARRIER
-from gemmsmith._ir import VIEWS, Node, Program, Ref
+from gemmsmith._ir import HALF_DTYPES, VIEWS, Node, Program, Ref
 from gemmsmith._torch import Op, schema
 
 _MERGEABLE = ("sum", "prod", "amax", "amin", "logsumexp")
@@ -78,11 +78,22 @@ def _rules(program: Program, keep: Collection[int]) -> dict[int, Rule]:
     for position, node in enumerate(nodes):
         if node.kind == "op" and (rule := _rule(node.op)) and position not in keep:
             tensors = [nodes[ref] for ref in node.refs()] + ([node] if node.dtype else [])
-            if all(map(_is_ordinary, tensors)):
+            if _are_taken(node, tensors):
                 rules[position] = rule
+        elif node.kind in ("cast", "bitcast") and position not in keep and 0 not in node.shape:
+            others = {node.dtype, nodes[node.args[0].node].dtype} - {encodings.E8M0}
+            if len(others) == 1 and others <= {torch.float32, *HALF_DTYPES, torch.uint8}:
+                rules[position] = encodings.convert_scale
         elif node.kind == "item" and (position in keep or not _is_ordinary(node)):
             rules.pop(node.args[0].node, None)
     return rules
+
+
+def _are_taken(node: Node, tensors: Sequence[Node]) -> bool:
+    """Whether the op's rule is written for its operands and its result."""
+    if node.op is aten.view_as_real.default or node.op is aten.slice_backward.default:
+        return _is_ordinary(node)
+    return all(map(_is_ordinary, tensors))
 
 
 def _is_ordinary(node: Node) -> bool:
@@ -94,6 +105,8 @@ def _rewrite(graph: Graph, rule: Rule, moved: dict[int, int]) -> Any:
         return Array(graph, moved[argument.node]) if isinstance(argument, Ref) else argument
 
     node = graph.original
+    if node.kind != "op":
+        return rule(graph, operand(node.args[0]))
     bound = {name: mapped(operand, value) for name, value in schema(node.op).bind(node.args, dict(node.kwargs)).items()}
     return rule(graph, bound.pop(next(iter(bound))), **bound)
 
@@ -108,7 +121,8 @@ def _conformed(result: Array, node: Node, is_returned: bool) -> int:
     """A rule's result as `node`. If the user gets it, it has memory of its own, even where the op did nothing."""
     graph, result = result.graph, result.to(node.dtype).reshape(node.shape)
     source = _viewed(graph.nodes, result.index, ("reshape",))
-    if is_returned and (graph.nodes[source].kind in VIEWS or graph.origins[source] != graph.position):
+    is_view = node.kind == "bitcast" or node.op is aten.view_as_real.default
+    if is_returned and not is_view and (graph.nodes[source].kind in VIEWS or graph.origins[source] != graph.position):
         result = apply(aten.clone.default, result)
     return result.index
 

@@ -133,8 +133,8 @@ class Elements:
         assert answer is not None
         return answer
 
-    def term(self, index: int, position: Position) -> Value:
-        """What one element of its operand adds to a "reduce" node."""
+    def term(self, index: int, position: Position, element: Value | None = None) -> Value:
+        """What one element of its operand adds to a "reduce" node. `element` is that one, if it is at hand."""
         node, nodes = self.program.nodes[index], self.program.nodes
         source, reducer, dims, *ids = node.args
         shape = nodes[source.node].shape
@@ -144,9 +144,10 @@ class Elements:
             kept = tuple(Index() if dim in dims else at for dim, at in enumerate(position))
             lookup = _by_row(self.at(ids[0].node, kept), shape[dims[0]], wraps=False, node=index)
             chosen = self._load(None, torch.int32, Index(), lookup)
-        return reducers.enter(reducer, self.at(source.node, position), lambda: self._counted(index, place), chosen)
+        element = element or self.at(source.node, position)
+        return reducers.enter(reducer, element, lambda: self.counted(index, place), chosen)
 
-    def _leaf(self, source: Product | Load | Number | Reduced, dtype: torch.dtype) -> Value:
+    def leaf(self, source: Product | Load | Number | Reduced, dtype: torch.dtype) -> Value:
         if (source, dtype) not in self._leaves:
             self._leaves[source, dtype] = leaf(source, dtype)
         return self._leaves[source, dtype]
@@ -161,9 +162,10 @@ class Elements:
             address = Index(address.offset, address.along("column") + address.along("row"))
         nominal = dtype if node is None else self.program.nodes[node].dtype
         assert nominal is not None
-        return self._leaf(Load(node, dtype, address, lookup), nominal)
+        return self.leaf(Load(node, dtype, address, lookup), nominal)
 
-    def _counted(self, index: int, place: Index) -> Value:
+    def counted(self, index: int, place: Index) -> Value:
+        """The value of `place` itself, which the node `index` needs."""
         if place.last >= 2**31:
             raise Unfusable("it counts past 2**31", index)
         return self._load(None, torch.int32, place)
@@ -178,16 +180,16 @@ class Elements:
             row, column = divmod(ravel(position, node.shape), self.columns)
             if row != Index.counting("row", self.rows) or column.terms != column.along("column"):
                 raise Unfusable("it moves elements from one row to another")
-            return self._leaf(Product(column), node.dtype)
+            return self.leaf(Product(column), node.dtype)
         if node.kind in VIEWS:
             source = node.args[0].node
             return (yield source, _through_view(node, nodes[source].shape, position))
         if node.kind == "cat":
             return (yield _through_cat(index, nodes, position))
         if node.kind == "iota":
-            return cast(self._counted(index, ravel(position, node.shape)), node.dtype)
+            return cast(self.counted(index, ravel(position, node.shape)), node.dtype)
         if node.kind == "reduce":
-            folded = self._leaf(Reduced(index, position), reducers.state_dtype(node))
+            folded = self.leaf(Reduced(index, position), reducers.state_dtype(node))
             return reducers.leave(node, folded)
         if pair := _lookup_operands(node):
             table, ids = (operand.node for operand in pair)
@@ -203,7 +205,7 @@ class Elements:
 
         def operand(argument: Ref | Number) -> Value:
             return (
-                self._leaf(argument, NUMBER_DTYPES[argument.kind]) if isinstance(argument, Number) else values[argument]
+                self.leaf(argument, NUMBER_DTYPES[argument.kind]) if isinstance(argument, Number) else values[argument]
             )
 
         return lower(node, operand, self.program)

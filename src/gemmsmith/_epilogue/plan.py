@@ -13,13 +13,16 @@ from gemmsmith._epilogue.decompose import decompose
 from gemmsmith._epilogue.elements import Unfusable, has_rule, value_operands
 from gemmsmith._epilogue.reductions import SPANS_TILES
 from gemmsmith._epilogue.segments import Arrangement, Segment, arrange, loads
-from gemmsmith._ir import VIEWS, Line, Program, held
+from gemmsmith._ir import HALF_DTYPES, VIEWS, Line, Program, held
 from gemmsmith._problem import Layout, Problem, contiguous_strides
 from gemmsmith._torch import schema
 
 __all__ = ["SPANS_TILES", "Plan", "Unfused", "plan"]
 
+aten = torch.ops.aten
+
 PATIENCE = 24  # refusals of one node each; after that, planning gives up half of what is left at a time
+SLIGHT = 64  # times smaller than acc
 
 
 @dataclass(frozen=True)
@@ -48,10 +51,14 @@ class Plan:
     tail: tuple[int, ...]
     unfused: tuple[Unfused, ...]
     numbers: tuple[float, ...] = ()  # they follow the trace's
+    origins: tuple[int, ...] = ()  # for each node, the one that it came from in the program that was planned
 
 
 def plan(program: Program, problem: Problem, inputs: Sequence[Layout]) -> Plan:
-    """Plans a program whose `acc` is not empty. An op that fuses only in part is left whole: PyTorch's own is faster."""
+    """Plans a program whose `acc` is not empty.
+
+    An op that fuses only in part is left whole, since PyTorch's own is faster, unless the part left over is slight.
+    """
     whole: dict[int, str | None] = {}
     while True:
         parts = decompose(program, whole)
@@ -60,13 +67,13 @@ def plan(program: Program, problem: Problem, inputs: Sequence[Layout]) -> Plan:
         broken = [
             i
             for i in (*made.head, *made.tail)
-            if (node := parts.program.nodes[i]).op is not program.nodes[parts.origins[i]].op
-            and node.kind not in VIEWS
+            if parts.program.nodes[i].op is not program.nodes[parts.origins[i]].op
+            and not (planner.is_view(i) or planner.is_slight(i))
             and parts.origins[i] not in whole
         ]
         if not broken:
             planner.reasons |= {i: why for i, origin in enumerate(parts.origins) if (why := whole.get(origin))}
-            return replace(made, unfused=planner.unfused(made), numbers=parts.numbers)
+            return replace(made, unfused=planner.unfused(made), numbers=parts.numbers, origins=parts.origins)
         for i in broken:
             whole[parts.origins[i]] = whole.get(parts.origins[i]) or planner.reason(i)
 
@@ -87,6 +94,8 @@ class _Planner:
             if not self.from_acc.isdisjoint(node.refs()):
                 self.from_acc.add(i)
             if not has_rule(node, program):
+                if self.is_view(i) and self.nodes[node.args[0].node].kind == "input":
+                    self.from_acc.discard(i)
                 self.refuse(i, "no kernel computes it")
                 continue
             operands = self.operands[i] = value_operands(node, program)
@@ -186,7 +195,7 @@ class _Planner:
         calls: dict[tuple[str, Line | None], str | None] = {}
         for i in sorted({*made.head, *made.tail}):
             node = self.nodes[i]
-            if node.kind not in VIEWS:
+            if not self.is_view(i):
                 call = (node.name or node.kind, node.line)
                 apart = (
                     "it does not depend on the product"
@@ -198,5 +207,17 @@ class _Planner:
 
     def reason(self, index: int) -> str | None:
         """Why the node was refused, or else a view that it reads."""
-        views = (ref for ref in self.nodes[index].refs() if self.nodes[ref].kind in VIEWS)
+        views = (ref for ref in self.nodes[index].refs() if self.is_view(ref))
         return self.reasons.get(index) or next(filter(None, map(self.reason, views)), None)
+
+    def is_view(self, index: int) -> bool:
+        """Whether PyTorch needs no kernel for the node. A 16-bit float would be rounded before its bits were shown."""
+        node = self.nodes[index]
+        if node.kind == "bitcast":
+            return self.nodes[node.args[0].node].dtype not in HALF_DTYPES and not has_rule(node, self.program)
+        return node.kind in VIEWS or node.op in (aten.view_as_real.default, aten.detach.default)
+
+    def is_slight(self, index: int) -> bool:
+        """Whether the node and all that it reads are far smaller than `acc`, as a loss for each row is."""
+        sizes = (math.prod(self.nodes[i].shape) for i in (index, *self.nodes[index].refs()))
+        return SLIGHT * max(sizes) <= math.prod(self.nodes[0].shape)

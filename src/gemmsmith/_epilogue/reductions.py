@@ -132,7 +132,7 @@ def spread(elements: Elements, index: int, piece: Piece) -> Spread:
     node = elements.program.nodes[index]
     kept = [Index() if dim in node.args[2] else at for dim, at in enumerate(piece.position)]
     try:
-        return Spread(index, piece.count, ravel(kept, node.shape), (elements.term(index, piece.position),))
+        return Spread(index, piece.count, ravel(kept, node.shape), (elements.term(index, piece.position, piece.value),))
     except (Irregular, Seam):
         raise Unfusable("its ids do not follow the product's rows", index) from None
 

@@ -12,6 +12,7 @@ from gemmsmith._epilogue.elements import Elements, Load, Reduced, Seam, Unfusabl
 from gemmsmith._epilogue.index import Index, Irregular, unravel
 from gemmsmith._epilogue.reductions import Folder, Spread, check_even, spread
 from gemmsmith._epilogue.scalar import Unsupported, Value, walk
+from gemmsmith._epilogue.weave import woven
 from gemmsmith._ir import Program
 from gemmsmith._problem import Layout, Problem
 
@@ -91,6 +92,8 @@ def arrange(
         Segment(*where, tuple(p for at, p in pieces if at == where), tuple(p for at, p in parts if at == where))
         for where in dict.fromkeys(where for where, _ in (*pieces, *parts))
     )
+    if not problem.pairs:
+        columns = ColumnMap(max([problem.n, *(segment.count for segment in segments)]), 1)
     return Arrangement(columns, segments, tuple(piece for found in finals.values() for piece in found))
 
 
@@ -113,6 +116,8 @@ def _fit(
 ) -> tuple[ColumnMap, list[dict[int, list[Piece]]]]:
     """The simplest column map that all pieces can follow. With no product there is nothing to follow."""
     if not problem.pairs:
+        if any(node.kind == "reduce" for node in elements.program.nodes):
+            cuts = [{index: cutting.evened(elements, found) for index, found in cut.items()} for cut in cuts]
         return ColumnMap(problem.n, 1), cuts
     misfits = []
     for columns in cutting.maps((piece for cut in cuts for found in cut.values() for piece in found), problem.n):
@@ -121,7 +126,8 @@ def _fit(
         for cut, done in zip(cuts, fitted, strict=True):
             for index, found in cut.items():
                 try:
-                    done[index] = [part for piece in found for part in cutting.fit(elements, piece, columns)]
+                    parts = [part for piece in found for part in cutting.fit(elements, piece, columns)]
+                    done[index] = woven(elements, parts, columns)
                 except Unfusable:
                     failed.append(index)
         if not failed:
@@ -151,6 +157,8 @@ def _coarse_pieces(folder: Folder, index: int, spreads: Iterable[tuple[Span, Ind
     for (first, count), key in spreads:
         grain = key.lowest_gap("row", elements.rows), key.lowest_gap("column", count)
         if math.prod(grain) * math.prod(term.size for term in key.terms) != elements.rows * count:
+            raise Irregular
+        if grain[0] == folder.rows_of_one > 1:  # a block of all rows would be a new kernel for each row count
             raise Irregular
         position = unravel(key, elements.program.nodes[index].shape)
         (value,) = folder.resolve([elements.at(index, position)], first, count)

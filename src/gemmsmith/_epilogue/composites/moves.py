@@ -110,7 +110,8 @@ def select_scatter(graph: Graph, x: Array, src: Array, dim: int, index: int) -> 
 
 @rewrites("slice_backward")
 def slice_backward(graph: Graph, grad: Array, input_sizes: Shape, dim: int, start: int, end: int, step: int) -> Array:
-    return slice_scatter(graph, graph.full(input_sizes, 0, grad.dtype), grad, dim, start, end, step)
+    zeros = graph.full(input_sizes, 0, grad.dtype)
+    return zeros if 0 in grad.shape else slice_scatter(graph, zeros, grad, dim, start, end, step)
 
 
 @rewrites("select_backward")
