@@ -1,0 +1,106 @@
+"""A row count that changes at every call: few kernels, and bounded memory."""
+
+import gc
+import sys
+
+import pytest
+import torch
+from epilogues import add, bias_gelu, rope, swiglu
+
+import gemmsmith as gs
+from gemmsmith._backends.hopper import nvrtc
+from gemmsmith._bounded import Bounded
+
+N, K = 512, 256
+PINNED = {"block_m": 128, "block_n": 256}
+ROWS = (2, 3, 8, 16, 17, 64, 100, 128, 129, K, N, 1000, 4096)
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def scores(acc, ids):
+    return acc.logsumexp(-1), acc.gather(-1, ids), acc.argmax(-1)
+
+
+EPILOGUES = {
+    "none": lambda m: (),
+    "swiglu": lambda m: (swiglu,),
+    "bias": lambda m: (bias_gelu, meta(N)),
+    "residual": lambda m: (add, meta(m, N)),
+    "by_row": lambda m: (add, meta(m, 1)),
+    "rope": lambda m: (rope, meta(m, 1, 32), meta(m, 1, 32)),
+    "table": lambda m: (lambda acc, table, ids: acc + table[ids], meta(100, N), meta(m, dtype=torch.int64)),
+    "scores": lambda m: (scores, meta(m, 1, dtype=torch.int64)),
+    "column_means": lambda m: (lambda acc: acc.mean(0),),
+}
+
+
+@pytest.fixture
+def sources(monkeypatch):
+    """The text of a call's Hopper kernels, with none compiled."""
+    monkeypatch.setattr(nvrtc, "version", lambda: None)
+    return lambda *args, **options: tuple(k.source for k in gs.explain(gs.linear, *args, **options).kernels)
+
+
+@pytest.mark.parametrize("name", EPILOGUES)
+def test_one_config_is_one_kernel_for_any_row_count_above_one(sources, name):
+    config = gs.explain(gs.linear, meta(4096, K), meta(N, K), *EPILOGUES[name](4096), config=PINNED).kernels[0].config
+
+    found = {sources(meta(m, K), meta(N, K), *EPILOGUES[name](m), config=config) for m in ROWS}
+
+    assert len(found) == 1 and all(found)
+
+
+def test_so_is_an_epilogues_backward(sources):
+    found = {sources(meta(m, K), meta(N, K), bias_gelu, meta(N).requires_grad_())[-2:] for m in ROWS}
+
+    ((backward, finish),) = found
+    assert "gemmsmith_pointwise" in backward and "gemmsmith_finish" in finish
+
+
+def tables():
+    """Each container and memo that one of the package's modules holds, by name."""
+    for name, module in list(sys.modules.items()):
+        if name.partition(".")[0] == "gemmsmith":
+            for field, value in vars(module).items():
+                if isinstance(value, dict | set | list) or hasattr(value, "cache_info"):
+                    yield f"{name}.{field}", value
+
+
+def size(table):
+    return table.cache_info().currsize if hasattr(table, "cache_info") else len(table)
+
+
+@pytest.mark.filterwarnings("ignore::gemmsmith.FusionWarning")
+def test_new_row_counts_leave_nothing_behind_but_in_bounded_caches(machine, monkeypatch):
+    x, w = machine.operands(200, 32, 16)
+    scale = machine.randn(16).requires_grad_()
+    if machine.backend == "hopper" and machine.device.type == "cpu":  # the emulator is slow, and logs each launch
+        monkeypatch.setattr("gemmsmith._backends.hopper.launch.Launch.__call__", lambda *_: None)
+
+    def serve(counts):
+        for m in counts:
+            y = machine.linear(x[:m], w, lambda acc: (swiglu(acc) * scale).cumsum(-1), config={"block_m": 128})
+            y.sum().backward()
+        for _, table in tables():
+            if isinstance(table, Bounded):
+                table.clear()
+            elif hasattr(table, "cache_info") and table.cache_info().maxsize:
+                table.cache_clear()
+        gc.collect()
+        return {name: size(table) for name, table in tables()}, len(gc.get_objects())
+
+    before, objects = serve(range(2, 8))
+    after, more_objects = serve(range(8, 68))
+
+    assert after == before
+    assert more_objects - objects < 60
+
+
+def test_a_full_cache_forgets_its_oldest_entry():
+    cache = Bounded(3)
+    for key in range(10):
+        assert cache.remember(key, -key) == -key
+    assert cache == {7: -7, 8: -8, 9: -9}
