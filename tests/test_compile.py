@@ -1,17 +1,19 @@
 """Under torch.compile a product gives the bits, the kernels and the gradients that it gives eagerly."""
 
 import collections
+import contextlib
 import functools
 import math
 import subprocess
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from functorch.compile import make_boxed_func
-from harness import assert_close
+from harness import ON_HOPPER, assert_close
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -71,6 +73,17 @@ def in_place(acc, r):
     return acc.relu_()
 
 
+def filled_in(acc, r):
+    y = torch.empty_like(acc)
+    y[:, ::2], y[:, 1::2] = acc[:, 1::2] * r[:, ::2], acc[:, ::2].sin()
+    return y
+
+
+def conjugated(acc, r):
+    z, turn = (torch.view_as_complex(x.float().unflatten(-1, (-1, 2))) for x in (acc, r))
+    return torch.view_as_real(z * turn.conj())
+
+
 def views_of_one_another(acc, r):
     y = acc + r
     return y, y.T, y[:, 2:6], y, r
@@ -107,6 +120,8 @@ EPILOGUES = {
     "positions": lambda acc, r: acc * torch.arange(acc.shape[0], device=acc.device)[:, None],
     "largest": lambda acc, r: Pair(*(acc + r).max(-1)),
     "in place": in_place,
+    "filled in": filled_in,
+    "conjugated": conjugated,
     "views": views_of_one_another,
     "no_grad": without_gradient,
     "function": lambda acc, r: Rounded.apply(acc + r, 0.5) * 2,
@@ -269,7 +284,7 @@ def test_autocast_casts_the_operands_and_reaches_the_epilogue(plain, backend):
 
 
 @pytest.mark.filterwarnings("ignore::gemmsmith.FusionWarning")
-@pytest.mark.parametrize("backend", ["eager", "aot_eager", "aot_eager_decomp_partition"])
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "aot_eager_decomp_partition", *["inductor"] * ON_HOPPER])
 def test_dropout_draws_afresh_and_backward_sees_the_same_draw(plain, backend):
     def dropped(x, w):
         return plain.linear(x, w, lambda acc: F.dropout(acc, 0.5))
@@ -436,6 +451,36 @@ def test_inductor_trains_with_changing_rows_and_floats(device, mode):
             inputs = trained(*(torch.randn(shape, device=device).div(4).bfloat16() for shape in shapes))
             torch.compiler.cudagraph_mark_step_begin()
             assert_trains_alike(fast, mlp, *inputs, 0.5 + step)
+
+
+@pytest.mark.filterwarnings("ignore::gemmsmith.FusionWarning")
+@pytest.mark.parametrize("name", ["swiglu", "square sum", "norm", "largest", "views", "function"])
+def test_inductor_runs_the_kernels_under_autocast(gpu, name):
+    def layer(x, w, r):
+        with torch.autocast("cuda", torch.bfloat16):
+            return gpu.linear(x, w, EPILOGUES[name], r)
+
+    fast = compiled(layer, "inductor")
+    for rows in (200, 77):
+        inputs = trained(*gpu.operands(rows, 128, 72, torch.float32), gpu.randn(rows, 128))
+        torch._dynamo.mark_dynamic(inputs[0], 0)
+        torch._dynamo.mark_dynamic(inputs[2], 0)
+        assert_trains_alike(fast, layer, *inputs)
+
+
+def test_reduce_overhead_replays_the_kernels_from_a_cuda_graph(gpu):
+    def mlp(x, up, down):
+        return gpu.linear(gpu.linear(x, up, swiglu), down, torch.tanh)
+
+    from gemmsmith._backends.hopper.launch import Launch
+
+    fast = compiled(mlp, "inductor", mode="reduce-overhead")
+    for step in range(5):
+        inputs = trained(*gpu.operands(200, 256, 64), gpu.randn(48, 128, scale=0.1))
+        want = results_and_gradients(mlp, *inputs)
+        torch.compiler.cudagraph_mark_step_begin()
+        with mock.patch.object(Launch, "__call__", None) if step == 4 else contextlib.nullcontext():
+            assert_same(results_and_gradients(fast, *inputs), want)
 
 
 def test_a_cached_graph_runs_in_a_new_process(tmp_path):

@@ -56,6 +56,18 @@ def test_gradients_reach_every_argument_and_capture(plain, name, factors):
         assert_close(*pair)
 
 
+@pytest.mark.parametrize(("name", "factors"), CALLS, ids=str)
+def test_the_kernels_give_values_and_gradients(gpu, name, factors):
+    op, args = getattr(torch, name), [arg.requires_grad_() for arg in arguments(gpu, name)]
+
+    got = gs.flex_gemm(op, args, gated, gemm_kwargs=factors)
+
+    want = gated(op(*(arg.double() for arg in args), **factors))
+    assert_close(got.detach(), want.detach())
+    for found, exact in zip(torch.autograd.grad(got.sum(), args), torch.autograd.grad(want.sum(), args), strict=True):
+        assert (found - exact).norm() <= 0.02 * exact.norm()
+
+
 def test_batched_products_take_several_reductions(plain):
     a, b = arguments(plain, "bmm")
 

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -414,6 +415,29 @@ def test_an_output_on_another_device_is_moved_last():
     last = traced(lambda acc: acc.cpu() * 2, device=CUDA).program.nodes[-1]
 
     assert (last.op, last.kwargs) == (torch.ops.aten._to_copy.default, (("device", CPU),))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        *(torch.square, torch.exp, torch.exp2, torch.sum, torch.mean, torch.arcsin, torch.special.log1p, F.softplus),
+        *(torch.linalg.norm, torch.linalg.vector_norm, F.silu, F.normalize),
+        lambda x: F.rms_norm(x, (8,)),
+        lambda x: torch.special.softmax(x, -1),
+        lambda x: torch.linalg.vecdot(x, x.float()),
+    ],
+)
+def test_dtypes_follow_cuda_autocast(function):
+    cuda, dtype = torch.device("cuda", 0), torch.get_autocast_dtype("cuda")
+    torch.set_autocast_enabled("cuda", True)  # the context manager does nothing without a GPU
+    try:
+        program = trace(function, (), [], (4, 8), dtype, cuda).program
+        with FakeTensorMode():
+            want = function(torch.empty(4, 8, dtype=dtype, device=cuda))
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+
+    assert program.nodes[program.outputs[0]].dtype == want.dtype
 
 
 def test_products_in_an_epilogue_follow_autocast():

@@ -153,6 +153,22 @@ def dispatch_state() -> Guard:
     return functools.partial(_C._ForceDispatchKeyGuard, *keys)
 
 
+_VIEW_KEYS = functools.reduce(
+    _C.DispatchKeySet.add,
+    (_C.DispatchKey.Conjugate, _C.DispatchKey.Negative, _C.DispatchKey.ZeroTensor),
+    _C.DispatchKeySet(_C.DispatchKey.ADInplaceOrView),
+)
+in_mode_handler: Callable[[], bool] = functools.partial(
+    _C._dispatch_tls_is_dispatch_key_excluded, _C.DispatchKey.Conjugate
+)
+
+
+def views_in_force() -> AbstractContextManager[None]:
+    """Inside a mode's handler, autograd does not learn of writes through views, and `conj()` has no effect."""
+    included, excluded = _C._dispatch_tls_local_include_set(), _C._dispatch_tls_local_exclude_set()
+    return cast(AbstractContextManager[None], _C._ForceDispatchKeyGuard(included, excluded - _VIEW_KEYS))
+
+
 def vjp(
     outputs: tuple[torch.Tensor, ...], seeds: tuple[torch.Tensor, ...], inputs: tuple[torch.Tensor, ...]
 ) -> tuple[torch.Tensor | None, ...]:
@@ -202,6 +218,10 @@ def function_arguments_swapped(swap: Callable[[Any], Any]) -> Iterator[None]:
 
 def has_own_dispatch(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
+
+
+def has_cuda_autocast_rule(name: str) -> bool:
+    return bool(_C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA"))
 
 
 def is_factory(function: Callable[..., Any]) -> bool:

@@ -13,11 +13,12 @@ from gemmsmith._call import call
 from gemmsmith._compile.recipe import Recipe, acc_shape, parse
 from gemmsmith._compile.replay import Replay
 from gemmsmith._compile.saved import ShapeLog
+from gemmsmith._torch import in_mode_handler, views_in_force
 
 _library = torch.library.Library("gemmsmith", "FRAGMENT")
 
-# The first tensor stands alone because checkpointing looks for one there, to know whose random state to keep.
-_SCHEMA = "(str recipe, Tensor first, Tensor[] others, SymInt[] sizes) -> Tensor[]"
+# The first input and the first result stand alone: checkpointing looks at each to know whose random state to keep.
+_SCHEMA = "(str recipe, Tensor first, Tensor[] others, SymInt[] sizes) -> (Tensor, Tensor[])"
 
 Kernel = Callable[[Recipe, list[Tensor], list[int]], list[Tensor]]
 
@@ -25,11 +26,13 @@ Kernel = Callable[[Recipe, list[Tensor], list[int]], list[Tensor]]
 def define(name: str, real: Kernel, fake: Kernel) -> Callable[..., list[Tensor]]:
     """An op for each way to tag it. Returns a function that calls the right one."""
 
-    def adapted(kernel: Kernel) -> Callable[..., list[Tensor]]:
-        def run(text: str, first: Tensor, others: list[Tensor], sizes: list[int]) -> list[Tensor]:
-            if not torch.is_grad_enabled():
-                return kernel(parse(text), [first, *others], sizes)
-            with torch.no_grad():
+    def adapted(kernel: Kernel) -> Callable[..., tuple[Tensor, list[Tensor]]]:
+        def run(text: str, first: Tensor, others: list[Tensor], sizes: list[int]) -> tuple[Tensor, list[Tensor]]:
+            # A compiled graph's first run is watched by a mode.
+            if not torch.is_grad_enabled() and not in_mode_handler():
+                results = kernel(parse(text), [first, *others], sizes)
+                return results[0], results[1:]
+            with torch.no_grad(), views_in_force():
                 return run(text, first, others, sizes)
 
         return run
@@ -45,8 +48,8 @@ def define(name: str, real: Kernel, fake: Kernel) -> Callable[..., list[Tensor]]
 
     def op(text: str, tensors: Sequence[Tensor], sizes: Sequence[Any], *, random: bool, on_host: bool) -> list[Tensor]:
         """`on_host` says that it reads the host's memory, so that a CUDA graph would replay stale values."""
-        results: list[Tensor] = variants[random, on_host](text, tensors[0], list(tensors[1:]), list(sizes))
-        return results
+        first, others = variants[random, on_host](text, tensors[0], list(tensors[1:]), list(sizes))
+        return [first, *others]
 
     return op
 

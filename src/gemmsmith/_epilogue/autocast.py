@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import torch
 
-# As in the op reference of torch.amp, by the names that a function mode sees.
-_PRODUCTS = "linear matmul __matmul__ __rmatmul__ mm bmm addmm addbmm baddbmm einsum conv1d conv2d conv3d prelu"
+from gemmsmith._torch import has_cuda_autocast_rule
+
+# As in the op reference of torch.amp, by the names that a function mode sees, and what PyTorch composes of those.
+_PRODUCTS = """
+    linear matmul __matmul__ __rmatmul__ mm bmm addmm addbmm baddbmm einsum linalg_vecdot conv1d conv2d conv3d prelu
+"""
 _LOSSES = """
     binary_cross_entropy_with_logits cdist cross_entropy huber_loss kl_div l1_loss mse_loss nll_loss poisson_nll_loss
     prod smooth_l1_loss soft_margin_loss
@@ -14,7 +18,10 @@ _CUDA_FP32 = """
     __pow__ __rpow__ __rdiv__ __rtruediv__ acos asin cosh cosine_similarity cumprod cumsum dist erfinv exp expm1
     group_norm layer_norm log log10 log1p log2 log_softmax logsumexp norm normalize pow reciprocal renorm rsqrt sinh
     softmax softmin softplus sum tan
+    square arccos arcsin linalg_norm linalg_vector_norm
+    special_erfinv special_expm1 special_log1p special_log_softmax special_logsumexp special_softmax
 """
+_CUDA_FP32 += " rms_norm" * has_cuda_autocast_rule("rms_norm")  # not in every release
 _NARROWED = {"cpu": set(_PRODUCTS.split()), "cuda": {*_PRODUCTS.split(), "mv", "addmv", "addr"}}
 _WIDENED = {"cpu": {*_LOSSES.split(), "quantile", "trace"}, "cuda": {*_LOSSES.split(), *_CUDA_FP32.split()}}
 

@@ -18,7 +18,7 @@ from gemmsmith._epilogue.lines import line_at, located, refusal, user_line
 from gemmsmith._epilogue.recorder import NeedsValues, Recorder
 from gemmsmith._errors import EpilogueError
 from gemmsmith._ir import Line, Program, Ref, Trace
-from gemmsmith._torch import dispatch_modes, dispatch_state, only_dispatch_mode
+from gemmsmith._torch import dispatch_modes, dispatch_state, only_dispatch_mode, views_in_force
 
 __all__ = ["NeedsValues", "is_tracing", "trace"]
 
@@ -57,7 +57,7 @@ def trace(
         recorder = Recorder(builder, known, device)
         with_gradient = torch.is_grad_enabled()
         # In inference mode, composite ops such as `chunk` and `to` would reach the recorder whole.
-        with torch.inference_mode(False), torch.set_grad_enabled(with_gradient):
+        with torch.inference_mode(False), views_in_force(), torch.set_grad_enabled(with_gradient):
             if values is not None and evaluate is not None:
                 recorder.compute = _computer(recorder, values, evaluate)
             if acc_gradient is not None:

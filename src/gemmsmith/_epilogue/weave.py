@@ -43,9 +43,8 @@ class _Turn:
 
 def woven(elements: Elements, pieces: Sequence[Piece], columns: ColumnMap) -> list[Piece]:
     """Pieces of one value, with those that skip groups joined into ones that do not."""
-    whole, sparse = [], []
-    for piece in pieces:
-        (sparse if first_group(piece.reads, piece.count, columns) is None else whole).append(piece)
+    whole = [piece for piece in pieces if first_group(piece.reads, piece.count, columns) is not None]
+    sparse = [piece for piece in pieces if first_group(piece.reads, piece.count, columns) is None]
     try:
         families: dict[Hashable, list[tuple[_Turn, Piece]]] = {}
         for turn, piece in _turns(sparse, columns):
