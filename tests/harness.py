@@ -40,7 +40,7 @@ def assert_close(got, want, noise=2e-5):
 class Machine(contextlib.ExitStack):
     """A back end, and the device on which it runs."""
 
-    def __init__(self, backend, card="h100"):
+    def __init__(self, backend, card="b200"):
         """`card` is the one that Triton's interpreter stands in for, where there is no GPU."""
         super().__init__()
         self.backend, self.card = backend, card

@@ -41,6 +41,9 @@ def _by_torch(function, *operands):
 
 
 class Libdevice:
+    def fmod(self, x, y):  # PyTorch's is NaN where the quotient overflows
+        return _tensor(np.fmod(x.handle.data, y.handle.data), tl.float32)
+
     def __getattr__(self, name):
         return functools.partial(_by_torch, getattr(torch, {"nearbyint": "round"}.get(name, name)))
 
@@ -82,6 +85,11 @@ def _dot(_, a, b, acc, precision, _imprecise):
     return inner.TensorHandle(
         (left.astype(wide) @ right.astype(wide) + acc.data).astype(acc.data.dtype), acc.dtype.scalar
     )
+
+
+def _splat(_, block, scalar):
+    """The interpreter's own gives a comparison's result the type of its operands."""
+    return inner.TensorHandle(np.full(block.shape, scalar.data.flat[0], scalar.data.dtype), scalar.dtype.scalar)
 
 
 def _reduce(self, inputs):
@@ -137,7 +145,8 @@ def _guarded(access, spans):
         assert not touched.size or any(low <= touched.min() and touched.max() < high for low, high in spans), (
             "out of bounds"
         )
-        return access(builder, pointers, *rest, **options)
+        handles = [x.clone() if isinstance(x, inner.TensorHandle) else x for x in (pointers, *rest)]  # made writable
+        return access(builder, *handles, **options)
 
     return checked
 
@@ -151,7 +160,7 @@ def _run_kernel(source, addresses, numbers, extents):
         for patch in (
             mock.patch.object(triton.JITFunction, "__call__", lambda self, *a, **k: _rewritten(self.fn)(*a, **k)),
             mock.patch.multiple(tl, inline_asm_elementwise=_assembly, device_assert=_assert),
-            mock.patch.multiple(cls, cast_impl=_cast, create_fp_to_fp=_cast, create_dot=_dot),
+            mock.patch.multiple(cls, cast_impl=_cast, create_fp_to_fp=_cast, create_dot=_dot, create_splat=_splat),
             mock.patch.object(cls, "create_masked_load", _guarded(cls.create_masked_load, spans)),
             mock.patch.object(cls, "create_masked_store", _guarded(cls.create_masked_store, spans)),
             mock.patch.object(inner.ReduceOps, "generic_reduce", _reduce),
@@ -184,8 +193,7 @@ def _extents(choice):
 
 @contextlib.contextmanager
 def as_card(name, multiprocessors=4):
-    """Makes the CPU a small card like the named target. Gives a list, to which each launch appends its `Source`."""
-    launches = []
+    """Makes the CPU a small card like the named target."""
 
     class Launch:
         def __init__(self, kernel, device):
@@ -195,7 +203,6 @@ def as_card(name, multiprocessors=4):
             if self.scratch and self.is_first:  # so that a partial result that is never written shows
                 for address, size in zip(addresses[-len(self.scratch) :], self.scratch, strict=True):
                     ctypes.memset(address, 0xFF, size)
-            launches.append(self.source)
             _run_kernel(self.source, addresses, numbers, self.extents)
 
     class KernelRunner(_run.KernelRunner):
@@ -214,4 +221,4 @@ def as_card(name, multiprocessors=4):
         mock.patch.object(_call, "_ready", Bounded()),
         mock.patch.multiple(_run, _runners=Bounded(), KernelRunner=KernelRunner),
     ):
-        yield launches
+        yield

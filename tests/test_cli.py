@@ -101,7 +101,8 @@ def test_help(gemmsmith, command):
         ("explain 64x64x64 --config block_n", "FIELD=VALUE"),
         ("explain 64x64x64 --config block_n=7", "block_n"),
         ("explain 64x64x64 --config colour=red", "colour"),
-        ("explain 64x64x64 --dtype fp32 --source", "no source"),
+        ("explain 64x64x64 --backend torch --source", "no source"),
+        ("explain 64x64x64 --backend hopper --target l4", "backend='hopper' cannot take"),
         ("explain 64x64x64 -e swish", "swiglu"),
         ("explain 64x65x64 -e swiglu", "33"),
         ("explain 64x64x64 -e absent.py:f", "absent.py"),
@@ -162,6 +163,12 @@ def test_explain_cites_the_lines_of_the_users_own_epilogue(gemmsmith, name):
     assert done.status == 0 and "own.py:5" in done.out
 
 
+def test_explain_shows_the_back_end_that_is_asked_for(gemmsmith):
+    done = gemmsmith("explain 16x64x64 --backend triton --config split_k=1 --source")
+
+    assert done.status == 0 and "@triton.jit" in done.out
+
+
 def test_doctor_reports_the_machine_and_tries_a_product(gemmsmith, tmp_path, monkeypatch):
     monkeypatch.setenv("GEMMSMITH_CACHE_DIR", str(tmp_path))
 
@@ -173,7 +180,7 @@ def test_doctor_reports_the_machine_and_tries_a_product(gemmsmith, tmp_path, mon
 
 
 def test_doctor_says_how_to_mend_each_thing(gemmsmith, tmp_path, monkeypatch):
-    versions = machine.versions() | {"driver": "580.1", "nvrtc": None}
+    versions = machine.versions() | {"driver": "580.1", "nvrtc": None, "triton": None}
     monkeypatch.setattr(machine, "versions", lambda: versions)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", None)
@@ -182,7 +189,7 @@ def test_doctor_says_how_to_mend_each_thing(gemmsmith, tmp_path, monkeypatch):
     done = gemmsmith("doctor")
 
     assert done.status == 1 and "To mend: GPU, Cache." in done.out
-    for advice in ("Install a CUDA build", nvrtc.INSTALL_COMMAND, "Set GEMMSMITH_CACHE_DIR"):
+    for advice in ("Install a CUDA build", nvrtc.INSTALL_COMMAND, "pip install 'triton", "Set GEMMSMITH_CACHE_DIR"):
         assert advice in done.out
 
 

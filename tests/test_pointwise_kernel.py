@@ -15,10 +15,11 @@ M, N = 200, 192
 
 def run(machine, function, inputs, shape):
     found = trace(lambda _, *given: function(*given), tuple(inputs), inputs, shape, torch.float32, machine.device)
-    work = Work(found.program, (), found.inputs, machine.device, Settings("hopper"))
+    work = Work(found.program, (), found.inputs, machine.device, Settings(machine.backend))
     runner = _run.runner(work)
     assert not runner.unfused
-    return runner((), found.inputs, found.numbers), prepare(work, _target.TARGETS["h100"]).choice.kernels
+    prepared = prepare(work, _target.of_device(machine.device))
+    return runner((), found.inputs, found.numbers), (prepared.choice or prepared.triton).kernels
 
 
 def gate_backward(grad, saved):

@@ -106,10 +106,10 @@ def _cases(args: argparse.Namespace, device: torch.device) -> list[Case]:
     def loss(shape: Shape) -> Case:
         return LossCase(shape, LOSS, args.bias, args.dtype, args.layout, backward=True)
 
-    kind, tailored = device.type, args.out_dtype or args.fast_math or args.config
+    kind, tailored = device.type, args.out_dtype or args.backend or args.fast_math or args.config
     if args.loss:
         if args.epilogue or args.arg or tailored:
-            raise UsageError("--loss takes none of --epilogue, --arg, --out-dtype, --fast-math and --config")
+            raise UsageError("--loss takes none of --epilogue, --arg, --out-dtype, --backend, --fast-math and --config")
         if any(shape.batch for shape in args.shapes):
             raise UsageError("--loss takes shapes with no batch: tokens x vocabulary x width")
         return [loss(shape) for shape in args.shapes or _LOSSES[kind]]

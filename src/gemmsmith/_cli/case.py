@@ -115,7 +115,7 @@ class Case:
         op, b = self._op(inputs)
         options = {**self.options, **target}
         if inputs.x.device.type == "cpu":  # left to itself, gs.explain plans these for an H100
-            options["backend"] = "torch"
+            options.setdefault("backend", "torch")
         return gs.explain(op, inputs.x, b, self.epilogue.function, *inputs.args, bias=inputs.bias, **options)
 
     def eager(self, inputs: Inputs) -> Any:

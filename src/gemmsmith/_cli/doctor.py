@@ -10,6 +10,7 @@ import torch
 
 from gemmsmith import _cache, _target
 from gemmsmith._backends.hopper import nvrtc
+from gemmsmith._backends.triton import compiler
 from gemmsmith._cli import accuracy, machine
 from gemmsmith._cli.case import Case, Shape
 from gemmsmith._cli.epilogues import BUILT_IN
@@ -44,6 +45,7 @@ def _findings(reraise: bool) -> Iterator[_Finding]:
     versions = machine.versions()
     gpus = [torch.device("cuda", i) for i in range(torch.cuda.device_count())] if torch.cuda.is_available() else []
     hoppers = [gpu for gpu in gpus if _target.of_device(gpu).is_hopper]
+    supported = [gpu for gpu in gpus if _target.of_device(gpu).runs_triton]
     build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "built without CUDA"
 
     yield _Finding("gemmsmith", str(versions["gemmsmith"]))
@@ -57,10 +59,12 @@ def _findings(reraise: bool) -> Iterator[_Finding]:
         yield _no_gpu(versions)
     yield _Finding("cuda-bindings", versions["cuda-bindings"] or "not installed")
     yield _compiler(versions, needed=bool(hoppers))
-    yield _Finding("Triton", versions["triton"] or "not installed; torch.compile needs it on a GPU, gemmsmith does not")
+    yield _triton(versions, needed=bool(supported))
     yield _cache_folder()
-    yield _backend(hoppers)
-    yield _trial((hoppers or gpus or [torch.device("cpu")])[0], reraise)
+    yield _backend(hoppers, supported)
+    yield _trial((hoppers or gpus or [torch.device("cpu")])[0], None, reraise)
+    if hoppers and versions["triton"]:
+        yield _trial(hoppers[0], "triton", reraise)
 
 
 def _no_gpu(versions: Mapping[str, str | None]) -> _Finding:
@@ -85,6 +89,13 @@ def _compiler(versions: Mapping[str, str | None], needed: bool) -> _Finding:
     return _Finding("NVRTC", text, f"To install it: {nvrtc.INSTALL_COMMAND}", problem=needed)
 
 
+def _triton(versions: Mapping[str, str | None], needed: bool) -> _Finding:
+    if versions["triton"]:
+        return _Finding("Triton", versions["triton"])
+    use = "the Triton back end needs it" if needed else "only `explain` uses it here, for registers"
+    return _Finding("Triton", f"not found; {use}", f"To install it: {compiler.INSTALL_COMMAND}", problem=needed)
+
+
 def _cache_folder() -> _Finding:
     folder = _cache.folder()
     try:
@@ -98,15 +109,17 @@ def _cache_folder() -> _Finding:
     return _Finding("Cache", f"{folder}: writable, entries: {len(sizes)}, size: {sum(sizes) / 1e6:.1f} MB")
 
 
-def _backend(hoppers: list[torch.device]) -> _Finding:
-    if hoppers:
-        return _Finding("Back end", f"hopper for bf16 and fp16 on {', '.join(map(str, hoppers))}; otherwise torch")
-    advice = "Fused kernels need an H100, H200 or other GPU of compute capability 9.0."
+def _backend(hoppers: list[torch.device], supported: list[torch.device]) -> _Finding:
+    uses = [f"hopper for bf16 and fp16 on {gpu}, and triton for fp32 and int8" for gpu in hoppers]
+    uses += [f"triton on {gpu}" for gpu in supported if gpu not in hoppers]
+    if uses:
+        return _Finding("Back end", "; ".join(uses))
+    advice = "Fused kernels need an NVIDIA GPU of compute capability 8.0 or more, or an AMD GPU."
     return _Finding("Back end", "torch: plain PyTorch ops, under the same rules of precision", advice)
 
 
-def _trial(device: torch.device, reraise: bool) -> _Finding:
-    case = Case(Shape(200, 528, 136), BUILT_IN["swiglu"], bias=True)
+def _trial(device: torch.device, backend: str | None, reraise: bool) -> _Finding:
+    case = Case(Shape(200, 528, 136), BUILT_IN["swiglu"], bias=True, options={"backend": backend} if backend else {})
     try:
         inputs = case.inputs(device)
         fault = accuracy.fault(case.fused(inputs), accuracy.reference(case, inputs))

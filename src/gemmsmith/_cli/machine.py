@@ -8,6 +8,7 @@ import torch
 
 import gemmsmith as gs
 from gemmsmith._backends.hopper import nvrtc
+from gemmsmith._backends.triton import compiler as triton
 
 
 def versions() -> dict[str, str | None]:
@@ -20,7 +21,7 @@ def versions() -> dict[str, str | None]:
         "driver": _driver(),
         "cuda-bindings": _installed("cuda-bindings"),
         "nvrtc": None if compiler is None else "{}.{}".format(*compiler),
-        "triton": _installed("triton"),
+        "triton": triton.version(),
     }
 
 

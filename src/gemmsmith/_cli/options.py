@@ -10,6 +10,7 @@ from typing import Any
 from gemmsmith._cli import epilogues
 from gemmsmith._cli.case import DTYPES, Case, Shape
 from gemmsmith._cli.errors import UsageError
+from gemmsmith._request import BACKENDS
 
 _FLOATS = [name for name, dtype in DTYPES.items() if dtype.is_floating_point]
 EPILOGUE_HELP = f"file.py:function, module:function, or one of: {', '.join(epilogues.BUILT_IN)}"
@@ -52,6 +53,7 @@ def add_product_options(parser: argparse.ArgumentParser) -> None:
         default="nt",
         help="of a and b in a @ b: n is row-major, t column-major (default: nt, as in a linear layer)",
     )
+    add("--backend", choices=BACKENDS, help="run on this back end (default: the best for the device and the inputs)")
     add("--fast-math", action="store_true", help="allow approximations that can show in the result")
     add(
         "--config",
@@ -72,6 +74,7 @@ def find_epilogues(args: argparse.Namespace, names: Sequence[str]) -> list[epilo
 def make_case(args: argparse.Namespace, shape: Shape, epilogue: epilogues.Epilogue, bias: bool = False) -> Case:
     given: dict[str, Any] = {
         "out_dtype": DTYPES.get(args.out_dtype),
+        "backend": args.backend,
         "fast_math": args.fast_math,
         "config": dict(args.config),
     }

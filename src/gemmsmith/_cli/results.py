@@ -62,7 +62,7 @@ class Benchmark:
         if not count:
             return None
         which = "This" if count == sum(bool(result.times) for result in self.results) else "Part of this"
-        return f"{which} measured gemmsmith's torch back end (plain PyTorch ops), not its Hopper kernels."
+        return f"{which} measured gemmsmith's torch back end (plain PyTorch ops), not its GPU kernels."
 
 
 def tables(benchmark: Benchmark) -> list[Table | str]:

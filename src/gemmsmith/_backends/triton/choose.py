@@ -40,8 +40,8 @@ def choose(task: Task, pinned: Mapping[str, Any]) -> Choice:
     candidates, target = tuple(rank(task, pinned)), task.target
     refused: list[tuple[Config, str]] = []
     fitting: list[tuple[int, Choice]] = []
-    for candidate in candidates:
-        for config in _ever_shallower(candidate.config, task, pinned):
+    for tile in _ever_leaner(candidates, task, pinned):
+        for config in _ever_shallower(tile, task, pinned):
             if _pipeline_bytes(config, task) > target.shared_bytes:
                 refused.append((config, f"its stages overflow {target.shared_bytes} bytes of shared memory"))
                 continue
@@ -76,6 +76,16 @@ def _pipeline_bytes(config: Config, task: Task) -> int:
     if not task.problem.pairs:
         return 0
     return max(1, config.stages - 1) * (config.block_m + config.block_n) * config.block_k * task.dtype.itemsize
+
+
+def _ever_leaner(candidates: Sequence[Candidate], task: Task, pinned: Mapping[str, Any]) -> Iterator[Config]:
+    """The best config, the same with narrower slices, which take fewer registers, and then the others."""
+    best = candidates[0].config
+    yield best
+    narrower = replace(best, slices=2 * best.slices)
+    if task.problem.pairs and "slices" not in pinned and not task.batch_invariant and not conflict(narrower, task):
+        yield narrower
+    yield from (candidate.config for candidate in candidates[1:])
 
 
 def _ever_shallower(config: Config, task: Task, pinned: Mapping[str, Any]) -> Iterator[Config]:

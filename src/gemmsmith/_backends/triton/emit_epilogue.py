@@ -160,8 +160,8 @@ class SegmentWriter:
 
     def store(self, address: Index, pieces: list[Piece]) -> str:
         node, (rows, groups) = pieces[0].node, pieces[0].grain
-        values = [self.whole(self.statements.stored(piece.value, self.task.layouts[node].dtype)) for piece in pieces]
-        value = values[0] if len(values) == 1 else f"tl.interleave({', '.join(values)})"
+        values = [self.statements.stored(piece.value, self.task.layouts[node].dtype) for piece in pieces]
+        value = values[0] if len(values) == 1 else f"tl.interleave({', '.join(map(self.whole, values))})"
         if (rows, groups) == (1, 1) and (line := self.bulk_store(node, address, value, len(pieces))):
             return line
         # A reduction's result is repeated over its block. It is thinned out where blocks are regular, or else masked.
@@ -197,7 +197,7 @@ class SegmentWriter:
             or width > MAX_BOX
         ):
             return None
-        start = self.start if ways == 1 else f"{ways} * {self.start}"
+        start, value = (self.start, self.whole(value)) if ways == 1 else (f"{ways} * {self.start}", value)
         column = " + ".join(self.addresses.digit(start, t, ways * segment.count, True, False) for t in columns)
         axes = [(problem.batches, batch, 1, "batch")] * bool(problem.batch)
         axes += [(problem.m, pitch, self.config.block_m, "row"), (extent, 1, width, column)]

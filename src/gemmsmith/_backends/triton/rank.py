@@ -21,7 +21,7 @@ LEAST_SHARE = 4  # steps: fewer would not fill the pipeline
 # For one multiprocessor, in a nanosecond.
 BYTE_PRODUCTS = 5400  # multiply-adds on the tensor cores, times the bytes of an operand
 PLAIN_PRODUCTS = 120
-CACHE_BYTES = 55
+CACHE_BYTES, MEMORY_BYTES = 70, 23
 INSTRUCTIONS = 160
 TILE_NS, KERNEL_NS = 700, 2500
 
@@ -62,7 +62,7 @@ def _tiles(task: Task) -> dict[tuple[int, int], float]:
         block_n = max(least, 64 if task.is_uneven else block_n)
         if task.target.capability and (block_m + block_n) * LINE_BYTES * 3 > task.target.shared_bytes and found:
             continue
-        found.setdefault((max(block_m, task.least_rows), block_n), efficiency)
+        found[max(block_m, task.least_rows), block_n] = efficiency
     return dict(reversed(found.items()))
 
 
@@ -73,13 +73,15 @@ def _completed(task: Task, given: Mapping[str, Any]) -> Config:
     if block_m + block_n <= 80 and not task.batch_invariant:
         line *= 2
     block_k = given.get("block_k", line // task.dtype.itemsize)
-    is_large = block_m * block_n >= 128 * 128
-    warps = max(8 if is_large else 4, block_m * block_n // (MAX_ACCUMULATORS * target.lanes))
 
     # How wide a slice is orders the sums along a row, so under batch invariance it does not follow the tile.
     is_light = task.read_bytes == 0 and task.written_bytes <= 2 and task.strips == 1 and not task.batch_invariant
     width = max(task.least_slots, 128 if is_light else 64 // task.strips if task.batch_invariant else 64)
     slices = 1 if task.is_uneven else max(1, block_n // (task.strips * width))
+    slices = min(slices, 16)
+    # Four warps leave registers for a second block, unless a slice is so large that each thread's share would spill.
+    is_large = block_m * block_n // slices >= 128 * 128 and not is_light
+    warps = max(8 if is_large else 4, block_m * block_n // (MAX_ACCUMULATORS * 32))
     config = Config(**{"block_k": block_k, "warps": min(warps, 16), "slices": slices, **given})
 
     stage_bytes = (block_m + block_n) * block_k * task.dtype.itemsize
@@ -107,7 +109,7 @@ def _splits(config: Config, task: Task, pinned: Mapping[str, Any]) -> Iterator[C
         return
     count = task.problem.batches * math.prod(tiles(config, task))
     splits = min(task.target.multiprocessors // count, _steps(config, task) // LEAST_SHARE, MAX_SPLITS)
-    if splits > 1 and config.block_m * config.block_n <= 128 * 128:
+    if splits > 1 and config.block_m * config.block_n < 128 * 128:
         yield replace(config, split_k=splits, persistent=False)
 
 
@@ -117,7 +119,7 @@ def _estimate(config: Config, task: Task, efficiency: float) -> Candidate:
     rate = efficiency * (BYTE_PRODUCTS / itemsize if task.on_tensor_cores else PLAIN_PRODUCTS)
     step = config.block_k * max(area / rate, (config.block_m + config.block_n) * itemsize / CACHE_BYTES)
     main = step * math.ceil(_steps(config, task) / config.split_k)
-    moved = (task.read_bytes + task.written_bytes) / CACHE_BYTES
+    moved = task.read_bytes / MEMORY_BYTES + task.written_bytes / CACHE_BYTES
     epilogue = TILE_NS + area / task.strips * (moved + task.instructions / INSTRUCTIONS)
     waves = math.ceil(count * config.split_k / target.multiprocessors)
     overlaps = area <= 128 * 128 and waves > 1

@@ -43,11 +43,12 @@ def fetch(operand, depth, k, SUMMED: tl.constexpr, LINES: tl.constexpr, BLOCK_K:
 def multiply(acc, a, b, k, split, splits, BLOCK_K: tl.constexpr, A: tl.constexpr, B: tl.constexpr, AS: tl.constexpr):
     """Adds one of `splits` shares of a @ b to `acc`. AS says whether fp32 is multiplied as "ieee" or "tf32"."""
     steps = tl.cdiv(k, BLOCK_K)
-    tl.assume(steps > 0)
-    share = tl.cdiv(steps, splits)
-    for step in range(split * share, tl.minimum(split * share + share, steps)):
-        left = fetch(a, step * BLOCK_K, k, 1, acc.shape[0], BLOCK_K, A)
-        right = fetch(b, step * BLOCK_K, k, 0, acc.shape[1], BLOCK_K, B)
+    # The loop must be seen to run. A path around it would make Hopper's assembler wait for each product in turn.
+    share = tl.maximum(tl.cdiv(steps, splits), 1)
+    for step in range(share):
+        depth = tl.minimum(split * share + step, steps) * BLOCK_K  # the last shares may end in zeros
+        left = fetch(a, depth, k, 1, acc.shape[0], BLOCK_K, A)
+        right = fetch(b, depth, k, 0, acc.shape[1], BLOCK_K, B)
         acc = tl.dot(left, right, acc, input_precision=AS, out_dtype=acc.dtype)
     return acc
 
