@@ -119,6 +119,7 @@ EPILOGUES = {
     "sizes": lambda acc, r: acc.view(acc.shape[0], 2, -1)[..., ::2] / math.sqrt(acc.shape[0]),
     "positions": lambda acc, r: acc * torch.arange(acc.shape[0], device=acc.device)[:, None],
     "largest": lambda acc, r: Pair(*(acc + r).max(-1)),
+    "losses": lambda acc, r: F.cross_entropy(acc, (r[:, 0] > 0).long(), reduction="none"),
     "in place": in_place,
     "filled in": filled_in,
     "conjugated": conjugated,

@@ -75,6 +75,7 @@ FUSED = {
     "interleaved gate with residuals": (lambda acc, r, s: interleaved_swiglu(acc + r) + s, (M, N), (M, N // 2)),
     "interleaved by four": (lambda acc: (p := acc.view(M, -1, 4).unbind(-1))[0] * p[1] + p[2] * p[3],),
     "gate in blocks": (lambda acc: swiglu(acc.view(M, -1, 64)).flatten(1),),
+    "gate on an unequal slice": (lambda acc: (swiglu(acc[:, :288]), acc[:, 288:]),),
     "glu": (F.glu,),
     "gate's backward": (swiglu_backward, (M, N), (M, N)),
     "cat": (lambda *t: torch.cat(swiglu_backward(*t), -1), (M, N), (M, N)),

@@ -440,6 +440,11 @@ def test_dtypes_follow_cuda_autocast(function):
     assert program.nodes[program.outputs[0]].dtype == want.dtype
 
 
+def test_a_module_class_is_told_from_an_instance():
+    with pytest.raises(EpilogueError, match=r"Pass an instance: GELU\(\)"):
+        trace(torch.nn.GELU, (), [], (4, 8), BF16, torch.device("cpu"))
+
+
 def test_products_in_an_epilogue_follow_autocast():
     acc, w = random_tensor(M, N), random_tensor(N, N)
 

@@ -74,9 +74,11 @@ def _run(recipe: Recipe, tensors: list[Tensor], sizes: list[int]) -> list[Tensor
 def fake_run(recipe: Recipe, tensors: list[Tensor], sizes: list[int]) -> tuple[list[Tensor], ShapeLog]:
     """Symbolic shapes come from running the epilogue on fake tensors."""
     operands, args, _ = recipe.unpack(tensors, sizes, fake=True)
-    acc = operands[0].new_empty(acc_shape(recipe.signature, operands), dtype=recipe.dtype)
-    log = ShapeLog(acc.shape)
-    results = Replay(recipe.epilogue.graph, recipe.epilogue.autocast, log)(acc, *args)
+    # This restores autograd's keys, which take composite ops apart. Met whole, `nll_loss` ignores its `reduction`.
+    with torch.inference_mode(False), torch.no_grad():
+        acc = operands[0].new_empty(acc_shape(recipe.signature, operands), dtype=recipe.dtype)
+        log = ShapeLog(acc.shape)
+        results = Replay(recipe.epilogue.graph, recipe.epilogue.autocast, log)(acc, *args)
     return [r.new_empty(r.shape, dtype=dtype) for r, dtype in zip(results, recipe.results, strict=True)], log
 
 

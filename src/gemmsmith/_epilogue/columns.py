@@ -142,8 +142,12 @@ def _fit(elements: Elements, piece: Piece, columns: ColumnMap) -> Iterator[Piece
     if len(read.terms) > 1 and read.terms[0].size > columns.run and read.terms[0].size % columns.run == 0:
         runs = read.terms[0].size // columns.run
         spans = _deal(piece.count, ColumnMap(columns.run, runs if runs % columns.parts else columns.parts))
-    elif len(piece.reads) > 1 or read.terms != plain.terms:
+    elif any(other.terms != plain.terms for other in piece.reads):
         raise Unfusable(NO_PATTERN)
+    elif len(piece.reads) > 1:
+        if (rest := columns.run - read.offset % columns.run) >= piece.count or period < elements.columns:
+            raise Unfusable(NO_PATTERN)
+        spans = _cut(piece.count, rest)
     elif read.offset % period or piece.count < period:
         spans = _cut(piece.count, columns.run - read.offset % columns.run)
     elif piece.count % period:

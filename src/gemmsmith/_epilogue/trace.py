@@ -140,6 +140,8 @@ def _record(
 def _unpack(result: Any, epilogue: Callable[..., Any]) -> tuple[Sequence[Tensor], Any]:
     if isinstance(result, Tensor):
         return [result], None
+    if isinstance(epilogue, type):
+        raise refusal(user_line(), f"is the class {epilogue.__name__}", f"Pass an instance: {epilogue.__name__}().")
     what = "None" if result is None else f"a value of type {type(result).__name__}"
     if isinstance(result, tuple | list):
         others = [type(entry).__name__ for entry in result if not isinstance(entry, Tensor)]
