@@ -11,8 +11,9 @@ import torch
 
 from gemmsmith._backends.partials import Buffer, Digit
 from gemmsmith._backends.triton.addresses import Addresses, Grid
+from gemmsmith._backends.triton.blocks import Blocks, identity
 from gemmsmith._backends.triton.config import Config, slice_groups, slots
-from gemmsmith._backends.triton.expression import Statements, constant, widen
+from gemmsmith._backends.triton.expression import Statements, widen
 from gemmsmith._backends.triton.operands import MAX_BOX, MAX_STRIDE_BYTES
 from gemmsmith._backends.triton.parameters import LARGEST_INT32, Descriptor, Parameters
 from gemmsmith._backends.triton.source import indent
@@ -29,13 +30,6 @@ from gemmsmith._problem import ALIGNMENT
 
 Member = TypeVar("Member", Load, Piece)
 VECTORS = (16, 8, 4)  # elements that one instruction moves, of one dtype or another
-
-
-def identity(combiner: Combiner, dtype: torch.dtype) -> str:
-    lowest, highest = (
-        (-math.inf, math.inf) if dtype.is_floating_point else (torch.iinfo(dtype).min, torch.iinfo(dtype).max)
-    )
-    return constant({"Sum": 0, "Prod": 1, "Min": highest}.get(combiner, lowest), dtype)
 
 
 class SegmentWriter:
@@ -132,31 +126,33 @@ class SegmentWriter:
         assert isinstance(source, Fold)
         return self.fold(source, operands, CARRIER[value.dtype])
 
-    def reduced(
-        self, terms: Sequence[str], how: Combiner, dtype: torch.dtype, rows: int, groups: int, mask: str | None
-    ) -> str:
+    def blocks(self, rows: int, groups: int, how: Combiner) -> Blocks:
+        return Blocks.of((self.config.block_m, self.slots), (rows, groups), how, self.task.batch_invariant)
+
+    def reduced(self, terms: Sequence[str], blocks: Blocks, dtype: torch.dtype, mask: str | None) -> str:
         """One result for each block of the terms. What lies outside `mask` does not count."""
 
-        def shrunk(term: str) -> str:
-            term = f"tl.where({mask}, {term}, {identity(how, dtype)})" if mask else term
-            return f'shrink({self.whole(term)}, {rows}, {groups}, "{how}", {self.task.batch_invariant})'
+        def folded(term: str) -> str:
+            return blocks.fold(self.whole(f"tl.where({mask}, {term}, {identity(blocks.how, dtype)})" if mask else term))
 
         # Merging is cheap, and so comes first, except where it takes a logarithm.
-        total, *others = map(shrunk, terms) if how == "LogSumExp" else terms
+        total, *others = map(folded, terms) if blocks.how == "LogSumExp" else terms
         for other in others:
-            total = self.let(f'merge({total}, {other}, "{how}")')
-        return self.let(total if how == "LogSumExp" else shrunk(total))
+            total = self.let(f'merge({total}, {other}, "{blocks.how}")')
+        return self.let(total if blocks.how == "LogSumExp" else folded(total))
 
     def fold(self, fold: Fold, terms: Sequence[str], dtype: torch.dtype) -> str:
         whole_product = fold.rows == self.task.problem.m > 1
-        rows = self.config.block_m if whole_product else fold.rows
         uneven = not fold.ends_at and self.slots % fold.groups
         groups = self.slots if fold.ends_at else 1 if uneven else fold.groups
-        result = self.reduced(terms, fold.combiner, dtype, rows, groups, self.grid().mask(whole_product, fold.ends_at))
-        if uneven:
-            rest = f'{identity(fold.combiner, dtype)}, {fold.groups}, "{fold.combiner}", {self.task.batch_invariant}'
-            result = self.let(f"fold_uneven({result}, {rest})")
-        return f"repeat({result}, {rows}, {groups})"
+        blocks = self.blocks(self.config.block_m if whole_product else fold.rows, groups, fold.combiner)
+        result = self.reduced(terms, blocks, dtype, self.grid().mask(whole_product, fold.ends_at))
+        if len(blocks.shape) > 2:
+            result = f"repeat({result}, {blocks.shape}, (BLOCK_M, {self.slots}))"
+        if not uneven:
+            return result
+        by_row = self.blocks(1, self.slots, fold.combiner)
+        return f"fold_uneven({self.whole(result)}, {identity(fold.combiner, dtype)}, {fold.groups}, {by_row})"
 
     def store(self, address: Index, pieces: list[Piece]) -> str:
         node, (rows, groups) = pieces[0].node, pieces[0].grain
@@ -169,7 +165,7 @@ class SegmentWriter:
         thin_groups = math.gcd(groups, self.slots, self.step, self.segment.first)
         grid = self.grid(thin_rows, thin_groups, len(pieces))
         if thin_rows * thin_groups > 1:
-            value = f'shrink({value}, {thin_rows}, {thin_groups}, "Any", False)'
+            value = f"thin({value}, {thin_rows}, {thin_groups})"
         masks = [grid.rows_exist, grid.columns_exist]
         masks += [f"({grid.r} % {self.addresses.size(rows)} == 0)"] * (thin_rows < rows) if rows > 1 else []
         masks += [f"({grid.x} % {groups} == 0)"] * (thin_groups < groups)
@@ -214,7 +210,8 @@ class SegmentWriter:
         ragged_rows = chunks.rows > 1 and spread.key.lowest_gap("row", self.task.problem.rows) % m == 0
         ragged_groups = chunks.clipped and math.gcd(segment.first, segment.count, self.step) % self.slots
         terms, mask = list(map(self.statements.name, spread.terms)), self.grid().mask(ragged_rows, ragged_groups)
-        value = self.reduced(terms, buffer.combiner, buffer.dtype, chunks.rows, groups, mask)
+        value = self.reduced(terms, self.blocks(chunks.rows, groups, buffer.combiner), buffer.dtype, mask)
+        value = f"tl.reshape({value}, {self.config.block_m // chunks.rows, self.slots // groups})"
 
         grid = self.grid(chunks.rows, groups)
         if chunks.clipped:  # the segment may start inside this slice

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gemmsmith._backends.partials import Buffer
 from gemmsmith._backends.triton.addresses import Addresses, Grid
-from gemmsmith._backends.triton.emit_epilogue import identity
+from gemmsmith._backends.triton.blocks import Blocks, identity
 from gemmsmith._backends.triton.expression import Statements
 from gemmsmith._backends.triton.parameters import LARGEST_INT32, Parameters
 from gemmsmith._backends.triton.source import Source, assemble, indent
@@ -61,7 +61,9 @@ def _piece(piece: Piece, block: str, shares: int, buffers: dict[int, Buffer], ad
         )
         stride = addresses.stride(buffer.size, wide=buffer.size * buffer.chunks > LARGEST_INT32)
         chunks = f"{stride}, {addresses.size(buffer.chunks)}, {identity(buffer.combiner, buffer.dtype)}, {shares}"
-        return f'fold_chunks({first}, {exist}, {chunks}, "{buffer.combiner}", {task.batch_invariant})'
+        merged = statements.let(f'merge_chunks({first}, {exist}, {chunks}, "{buffer.combiner}")')
+        blocks = Blocks.of((shares, width), (shares, 1), buffer.combiner, task.batch_invariant)
+        return f"tl.reshape({blocks.fold(merged)}, (1, {width}))"
 
     statements = Statements(accuracies([piece.value], [layout.dtype], task.fast_math), given, parameters.fresh)
     width, wide = ELEMENTS // shares, ".to(tl.int64)" * (piece.count + ELEMENTS > LARGEST_INT32)

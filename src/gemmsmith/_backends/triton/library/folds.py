@@ -1,6 +1,7 @@
 """Reductions over blocks of a tile. HOW is Sum, Prod, Max, Min or LogSumExp.
 
-With ORDERED, terms meet in one fixed tree. Otherwise the order follows the threads' layout, which Triton chooses.
+A tile is seen in a SHAPE in which its blocks lie along AXES. Those axes are kept, with size 1: a result that lost them
+would, when broadcast, lead Triton to give every thread a copy of the whole tile.
 """
 
 import triton
@@ -42,65 +43,61 @@ def merge(x, y, HOW: tl.constexpr):
 
 
 @triton.jit
-def across(x, HOW: tl.constexpr, ORDERED: tl.constexpr):
-    """[rows, blocks, terms] to [rows, blocks]."""
+def along(x, AXES, HOW: tl.constexpr):
+    for i in tl.static_range(len(AXES)):
+        if HOW == "Sum":
+            x = tl.sum(x, AXES[i], keep_dims=True)
+        elif HOW == "Prod":
+            x = tl.reduce(x, AXES[i], times, keep_dims=True)
+        elif HOW == "Max":
+            x = tl.reduce(x, AXES[i], larger, keep_dims=True)
+        else:
+            x = tl.reduce(x, AXES[i], smaller, keep_dims=True)
+    return x
+
+
+@triton.jit
+def fold(x, SHAPE, AXES, HOW: tl.constexpr):
+    x = tl.reshape(x, SHAPE)
     if HOW == "LogSumExp":
-        base = finite_base(tl.reduce(x, 2, larger))
+        base = finite_base(along(x, AXES, "Max"))
         # Terms far below the peak hardly count, so the hardware's exp2 is good to the last bits of the result.
-        return base + libdevice.log(across(fast_exp(x - base[:, :, None]), "Sum", ORDERED))
-    elif HOW == "Max":
-        return tl.reduce(x, 2, larger)
-    elif HOW == "Min":
-        return tl.reduce(x, 2, smaller)
-    elif HOW == "Any":
-        return tl.reduce(x, 2, either)
-    elif ORDERED and x.shape[2] > 2:
-        pairs = tl.permute(tl.reshape(x, (x.shape[0], x.shape[1], 2, x.shape[2] // 2)), (0, 1, 3, 2))
-        return across(tl.sum(pairs, 3) if HOW == "Sum" else tl.reduce(pairs, 3, times), HOW, ORDERED)
-    elif HOW == "Sum":
-        return tl.sum(x, 2)
+        return base + libdevice.log(along(fast_exp(x - base), AXES, "Sum"))
     else:
-        return tl.reduce(x, 2, times)
+        return along(x, AXES, HOW)
 
 
 @triton.jit
-def shrink(x, ROWS: tl.constexpr, GROUPS: tl.constexpr, HOW: tl.constexpr, ORDERED: tl.constexpr):
-    """One result for each block of ROWS by GROUPS. An axis of size 1 is left as it is."""
+def repeat(result, SHAPE, TILE):
+    """Gives each block's result to all of the block."""
+    return tl.reshape(tl.broadcast_to(result, SHAPE), TILE)
+
+
+@triton.jit
+def thin(x, ROWS: tl.constexpr, GROUPS: tl.constexpr):
+    """One element for each block of ROWS by GROUPS, all of whose elements are equal."""
     if GROUPS > 1 and x.shape[1] > 1:
-        x = across(tl.reshape(x, (x.shape[0], x.shape[1] // GROUPS, GROUPS)), HOW, ORDERED)
+        x = tl.reduce(tl.reshape(x, (x.shape[0], x.shape[1] // GROUPS, GROUPS)), 2, either)
     if ROWS > 1 and x.shape[0] > 1:
-        x = across(tl.permute(tl.reshape(x, (x.shape[0] // ROWS, ROWS, x.shape[1])), (0, 2, 1)), HOW, ORDERED)
+        x = tl.reduce(tl.reshape(x, (x.shape[0] // ROWS, ROWS, x.shape[1])), 1, either)
     return x
 
 
 @triton.jit
-def repeat(x, ROWS: tl.constexpr, GROUPS: tl.constexpr):
-    """Gives each block's result to all of the block. A lone block is left to broadcasting."""
-    if GROUPS > 1 and x.shape[1] > 1:
-        wide = tl.broadcast_to(x[:, :, None], (x.shape[0], x.shape[1], GROUPS))
-        x = tl.reshape(wide, (x.shape[0], x.shape[1] * GROUPS))
-    if ROWS > 1 and x.shape[0] > 1:
-        tall = tl.broadcast_to(x[:, None, :], (x.shape[0], ROWS, x.shape[1]))
-        x = tl.reshape(tall, (x.shape[0] * ROWS, x.shape[1]))
-    return x
-
-
-@triton.jit
-def fold_uneven(x, identity, GROUPS: tl.constexpr, HOW: tl.constexpr, ORDERED: tl.constexpr):
+def fold_uneven(x, identity, GROUPS: tl.constexpr, SHAPE, AXES, HOW: tl.constexpr):
     """Triton's axes are powers of two. Blocks of another width are taken one at a time, with the rest masked."""
     block = tl.arange(0, x.shape[1])[None, :] // GROUPS
-    result = x
     for number in range(x.shape[1] // GROUPS):
-        alone = tl.where(block == number, x, identity)
-        result = tl.where(block == number, shrink(alone, 1, x.shape[1], HOW, ORDERED), result)
-    return result
+        result = fold(tl.where(block == number, x, identity), SHAPE, AXES, HOW)
+        x = tl.where(block == number, repeat(result, SHAPE, x.shape), x)
+    return x
 
 
 @triton.jit
-def fold_chunks(first, wanted, stride, count, identity, SHARES: tl.constexpr, HOW: tl.constexpr, ORDERED: tl.constexpr):
-    """Folds the `count` partial results, `stride` apart, of each element in the row `first`."""
+def merge_chunks(first, wanted, stride, count, identity, SHARES: tl.constexpr, HOW: tl.constexpr):
+    """Each element of the row `first` has `count` partial results, `stride` apart. This leaves it SHARES of them."""
     chunk, first = tl.arange(0, SHARES)[:, None], tl.broadcast_to(first, wanted.shape)
     state = tl.load(first + chunk * stride, wanted & (chunk < count), identity)
     for done in tl.range(SHARES, count, SHARES, loop_unroll_factor=4):
         state = merge(state, tl.load(first + (done + chunk) * stride, wanted & (done + chunk < count), identity), HOW)
-    return shrink(state, SHARES, 1, HOW, ORDERED)
+    return state
