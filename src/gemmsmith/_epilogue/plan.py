@@ -154,7 +154,8 @@ class _Planner:
 
     def feeding_back(self, reduction: int) -> set[int]:
         """The first nodes at which a reduction's result meets full-sized values again."""
-        carrying, found = {reduction}, set()
+        carrying = {reduction}
+        found: set[int] = set()
         for i in range(reduction, len(self.nodes)):
             if not carrying.isdisjoint(self.operands.get(i, ())):
                 (carrying if i in self.reduced else found).add(i)

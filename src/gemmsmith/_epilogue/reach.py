@@ -259,8 +259,9 @@ class _Walk:
         for index, name in enumerate(names):
             if name not in parameters:
                 positional = index < code.co_argcount
+                key: Any
                 store, key = ("__defaults__", index - code.co_argcount) if positional else ("__kwdefaults__", name)
-                defaults = getattr(function.value, store) or ()
+                defaults: Any = getattr(function.value, store) or ()
                 default = None
                 if (-key <= len(defaults)) if positional else (key in defaults):
                     default = guards.bind(f"{function}.{store}[{key!r}]", defaults[key])
@@ -340,7 +341,7 @@ class _Walk:
             cls, instance, name = args[0], args[1], steps.pop(0)
             bases = (instance.value if issubclass(type(instance.value), type) else type(instance.value)).__mro__
             later = bases[bases.index(cls.value) + 1 :] if cls.value in bases else ()
-            entry = next((vars(base)[name] for base in later if name in vars(base)), None)
+            entry = next((vars(base)[str(name)] for base in later if name in vars(base)), None)
             if isinstance(name, str) and type(entry) in (types.FunctionType, classmethod, staticmethod):
                 method = getattr(super(cls.value, instance.value), name)
                 return self.guards.bind(dotted(f"super({cls}, {instance})", name), method)

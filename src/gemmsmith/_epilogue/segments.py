@@ -134,7 +134,8 @@ def _fit(
             return columns, fitted
         if 0 not in failed:
             misfits.append(failed)
-    raise Unfusable(NO_PATTERN, max(min(misfits, key=len)))
+    fewest = min(misfits, key=len)
+    raise Unfusable(NO_PATTERN, max(fewest))
 
 
 def _within_tile(

@@ -61,7 +61,7 @@ _PURE = {
         *(functools.reduce, functools.partial, tuple.__new__, typing.cast),
         *(torch.Size, torch.device, torch.dtype, torch.finfo, torch.iinfo, torch.Tensor, nn.Parameter),
         *(torch.no_grad, torch.enable_grad, torch.set_grad_enabled, torch.autocast, torch.is_tensor),
-        *(torch.compiler.is_compiling, torch.jit.is_scripting),
+        *(torch.compiler.is_compiling, torch.jit.is_scripting),  # type: ignore[attr-defined]
         # The caller keys on these three.
         *(torch.is_grad_enabled, torch.is_autocast_enabled, torch.get_default_dtype),
     )
