@@ -17,22 +17,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
-# With no GPU, these alone also run in Triton's interpreter, which is slow.
+# With no GPU, only the tests whose names hold one of these also run in Triton's interpreter, which is slow.
 INTERPRETED = (
-    "test_fuses",
-    "test_accumulates_in_place",
-    "test_awkward_sizes",
-    "test_batched_products",
-    "test_batches_broadcast_as_in_torch",
-    "test_fed_back_along_rows",
-    "test_nan_and_infinity",
-    "test_nothing_is_written_beside_out",
-    "test_one_column_of_each_row",
-    "test_operand_orders",
-    "test_outputs_and_captures_of_any_dtype",
-    "test_square_blocks",
-    "test_tables_indexed_by_row",
-    "test_unaligned_views_straight_after_aligned_ones",
+    *("all captures", "transposed capture", "per sequence", "interleaved gate, saved", "triton-stack", "triton-rope"),
+    *("uneven split", "residual and scale", "sum of a slice", "columns of a cat", "groups of 12", "gate in blocks"),
+    *("attention inputs", "a short row", "triton-4 rows", "fed_back_along_rows", "square_blocks", "nan_and_infinity"),
+    *("one_column_of_each_row", "tables_indexed_by_row", "captures_of_any_dtype", "accumulates_in_place"),
+    *("awkward_sizes", "batches_broadcast", "nothing_is_written_beside", "operand_orders", "unaligned_views"),
 )
 
 
@@ -68,7 +59,7 @@ def pytest_collection_modifyitems(config, items):
 
     def is_left_out(item):
         backend = item.callspec.params.get("machine") if hasattr(item, "callspec") else None
-        return backend == "triton" and item.originalname not in INTERPRETED
+        return backend == "triton" and not any(part in item.name for part in INTERPRETED)
 
     config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
     items[:] = [item for item in items if not is_left_out(item)]

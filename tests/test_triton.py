@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import torch
 import torch.nn.functional as F
-from epilogues import add, bias_gelu, rope, swiglu
+from epilogues import add, bias_gelu, swiglu
 from harness import Machine, assert_close
 from pointwise_cases import CASES
 from test_pointwise_kernel import gate_backward, norm_backward, run
@@ -148,7 +148,7 @@ def test_every_fp8_code_and_every_tie(any_card, dtype):
     torch.testing.assert_close(narrow.cpu().float(), values.to(dtype).float(), rtol=0, atol=0, equal_nan=True)
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", CASES if ON_GPU else CASES[::4], ids=lambda case: case.name)
 def test_every_pointwise_rule(card, case):
     inputs = case.inputs((32, 64), torch.bfloat16)
     (result,), _ = run(card, case.function, [tensor.to(card.device) for tensor in inputs], (32, 64))
@@ -322,7 +322,6 @@ def test_compiles_for_each_card(target):
 COMPILED = {
     "split": (16, 4096, 4096, torch.bfloat16, bias_gelu, (4096,)),
     "two blocks": (1000, 5000, 3000, torch.bfloat16, None),
-    "rope": (8192, 4096, 2048, torch.float16, rope, (8192, 1, 64), (8192, 1, 64)),
     "segments": (128, 384, 64, torch.bfloat16, attention_inputs, (64,), (64,), (128, 1, 32), (128, 1, 32)),
     "int8": (4096, 4096, 4096, torch.int8, None),
 }

@@ -197,9 +197,11 @@ class KernelRunner:
     def load(self, index: int, values: dict[int, Any], inputs: Sequence[Tensor]) -> Tensor:
         """A tensor with the layout that the kernel was promised."""
         node, layout = self.nodes[index], self.task.layouts[index]
-        if node.kind == "input" and inputs[node.args[0]].device == self.device:
-            return inputs[node.args[0]]
-        value = reference.on_device(inputs[node.args[0]], self.device) if node.kind == "input" else values[index]
+        value: Tensor = inputs[node.args[0]] if node.kind == "input" else values[index]
+        if node.kind == "input":
+            if value.device == self.device:
+                return value
+            value = reference.on_device(value, self.device)
         if value.dtype == layout.dtype and value.is_contiguous() and value.storage_offset() == 0:
             return value
         return value.new_empty(node.shape, dtype=layout.dtype).copy_(value)

@@ -14,7 +14,6 @@ from gemmsmith._backends.triton.source import Source
 from gemmsmith._backends.triton.task import Task
 from gemmsmith._target import Target
 
-HARMLESS_SPILL_BYTES = 64  # sin and cos keep half of this in local memory, for huge arguments alone
 ATTEMPTS = 3  # at a kernel that does not spill; each costs seconds
 REGISTER_FILE, RESERVED_SHARED_BYTES = 65536, 1024
 
@@ -55,14 +54,14 @@ def choose(task: Task, pinned: Mapping[str, Any]) -> Choice:
                 continue
             spilled = max((binary.spill_bytes for binary in binaries), default=0)
             fitting.append((spilled, Choice(task, pinned, candidates, config, (), kernels, scratch)))
-            if spilled <= HARMLESS_SPILL_BYTES or len(fitting) == ATTEMPTS:
+            if not spilled or len(fitting) == ATTEMPTS:
                 return _least_spilled(fitting, refused)
             break
     if fitting:
         return _least_spilled(fitting, refused)
     config, why = refused[-1]
-    tile = f"block_m={config.block_m}, block_n={config.block_n}, block_k={config.block_k} and stages={config.stages}"
-    raise ValueError(f"config {dict(pinned)} fits no kernel on {target.name}: with {tile}, {why}.")
+    fields = f"block_m={config.block_m}, block_n={config.block_n}, block_k={config.block_k} and stages={config.stages}"
+    raise ValueError(f"config {dict(pinned)} fits no kernel on {target.name}: with {fields}, {why}.")
 
 
 def _least_spilled(fitting: Sequence[tuple[int, Choice]], refused: Sequence[tuple[Config, str]]) -> Choice:

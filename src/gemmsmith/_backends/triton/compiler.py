@@ -21,7 +21,7 @@ from gemmsmith._target import Target
 
 INSTALL_COMMAND = "pip install 'triton>=3.6'"
 MISSING = f"This product needs Triton. To install it: {INSTALL_COMMAND}. Or pass backend='torch', which fuses nothing."
-_ENTRY_FORMAT = 1  # part of the key: raise it when `_pack` changes
+_ENTRY_FORMAT = 2  # part of the key: raise it when `_pack` changes
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Binary:
     extension: str
     metadata: str  # Triton's own, as JSON
     registers: int  # per thread
-    spill_bytes: int  # all that a thread keeps in local memory
+    spill_bytes: int  # stored, per thread
     shared_bytes: int
 
 
@@ -99,17 +99,39 @@ def _compile(source: Source, target: Target, options: dict[str, Any]) -> Binary:
 
     kernel = triton.compile(specialised(source), GPUTarget(*_architecture(target)), options)
     if target.capability:
-        extension, fields = "cubin", (r"REG:(\d+)", r"STACK:(\d+)")
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            Path(file.name).write_bytes(kernel.asm[extension])
-            command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
-            report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        extension, (registers, spill_bytes) = "cubin", _nvidia_usage(kernel)
     else:
-        extension, fields = "hsaco", (r"\.vgpr_count:\s+(\d+)", r"\.private_segment_fixed_size:\s+(\d+)")
-        report = kernel.asm["amdgcn"]
-    registers, spill_bytes = (max(map(int, re.findall(field, report))) for field in fields)
+        extension, report = "hsaco", kernel.asm["amdgcn"]
+        registers, spill_bytes = (
+            _most(r"\.vgpr_count:\s+(\d+)", report),
+            4 * _most(r"\.vgpr_spill_count:\s+(\d+)", report),
+        )
     metadata = json.dumps(kernel.metadata._asdict(), default=vars)
     return Binary(kernel.asm[extension], extension, metadata, registers, spill_bytes, kernel.metadata.shared)
+
+
+def _nvidia_usage(kernel: Any) -> tuple[int, int]:
+    """Registers and spilled bytes. Triton drops the assembler's log, so a kernel with a stack is assembled again."""
+    import triton
+    from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
+
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.cubin").write_bytes(kernel.asm["cubin"])
+        Path(folder, "kernel.ptx").write_text(kernel.asm["ptx"])
+        run = functools.partial(subprocess.run, cwd=folder, capture_output=True, text=True, check=True)
+        usage = run([triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", "kernel.cubin"]).stdout
+        spilled, architecture = 0, kernel.metadata.target.arch
+        if _most(r"STACK:(\d+)", usage):
+            flags = [f"--gpu-name={sm_arch_from_capability(architecture)}", "--verbose", "-lineinfo"]
+            flags += [] if kernel.metadata.enable_fp_fusion else ["--fmad=false"]
+            spilled = _most(
+                r"(\d+) bytes spill stores", run([get_ptxas(architecture).path, *flags, "kernel.ptx"]).stderr
+            )
+    return _most(r"REG:(\d+)", usage), spilled
+
+
+def _most(pattern: str, report: str) -> int:
+    return max(map(int, re.findall(pattern, report)))
 
 
 def _pack(binary: Binary) -> bytes:

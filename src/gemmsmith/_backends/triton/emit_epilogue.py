@@ -28,7 +28,7 @@ from gemmsmith._epilogue.segments import Segment, loads
 from gemmsmith._ir import Number
 from gemmsmith._problem import ALIGNMENT
 
-Member = TypeVar("Member", Load, Piece)
+Member = TypeVar("Member", bound=Load | Piece)
 VECTORS = (16, 8, 4)  # elements that one instruction moves, of one dtype or another
 
 
@@ -94,7 +94,7 @@ class SegmentWriter:
         """Joins those that take the even and the odd elements of the same rows, which together are dense."""
         waiting = sorted(accesses, key=lambda access: access[0].offset)
         while waiting:
-            address, member = waiting[0][0], waiting.pop(0)[1]
+            address, member = waiting.pop(0)
             columns = address.along("column")
             odd = [entry for entry in waiting if entry[0] == address + 1 and _may_pair(member, entry[1])]
             if odd and columns and (columns[0].unit, columns[0].stride) == (1, 2):

@@ -10,6 +10,7 @@ from typing import Any
 from gemmsmith._backends.triton import operands
 from gemmsmith._backends.triton.config import MAX_ACCUMULATORS, MAX_SPLITS, Config, conflict, tiles
 from gemmsmith._backends.triton.task import Task, power_of_two
+from gemmsmith._problem import ALIGNMENT
 
 # Few tiles, because a changing row count compiles each that it comes to. Beside each, its share of the peak rate.
 TILES = {(128, 256): 1.0, (128, 128): 0.88, (64, 128): 0.65, (16, 64): 0.15}
@@ -70,8 +71,8 @@ def _completed(task: Task, given: Mapping[str, Any]) -> Config:
     """Fills in the fields that follow from the tile."""
     block_m, block_n, target = given["block_m"], given["block_n"], task.target
     line = LINE_BYTES if task.on_tensor_cores else LINE_BYTES // 2
-    if block_m + block_n <= 80 and not task.batch_invariant:
-        line *= 2
+    if block_m + block_n <= 80 and _is_in_vectors(task) and not task.batch_invariant:
+        line *= 2  # a small tile needs more bytes in flight, but loaded one by one they would not fit in registers
     block_k = given.get("block_k", line // task.dtype.itemsize)
 
     # How wide a slice is orders the sums along a row, so under batch invariance it does not follow the tile.
@@ -97,6 +98,17 @@ def _completed(task: Task, given: Mapping[str, Any]) -> Config:
     by_copy_engine = all(operand.descriptor for operand in operands.arrange(config, task))
     is_plain = config.split_k == 1 and not task.has_inner_branches
     return replace(config, persistent=by_copy_engine and is_plain and block_m * block_n > 128 * 128)
+
+
+def _is_in_vectors(task: Task) -> bool:
+    """Whether every operand can be loaded 16 bytes at a time along K."""
+    sides = [(side, pair.k) for pair in task.problem.pairs for side in (pair.a, pair.b)]
+    return all(
+        side.strides[-1] == 1
+        and not side.misalignment
+        and math.gcd(k, *side.strides[:-1]) * side.dtype.itemsize % ALIGNMENT == 0
+        for side, k in sides
+    )
 
 
 def _steps(config: Config, task: Task) -> int:
