@@ -65,13 +65,17 @@ void copy_16_bytes(u32 to, const void* from, int bytes);
 void store_matrix(u32 to, const u32 (&pairs)[4]), load_matrix(u32 from, u32 (&pairs)[4]);
 
 template <bool Multicast>
-void load_box(u32 to, const TensorMap& map, u32 barrier, u32 blocks, auto... at) {
-  emulator::load_box(to, map, barrier, {sizeof...(at), {int(at)...}}, Multicast ? blocks : 0);
+void load_box(u32 to, const TensorMap& map, u32 barrier, auto... at) {
+  emulator::load_box(to, map, barrier, {sizeof...(at), {int(at)...}}, Multicast ? 3 : 0);
 }
 
-void load_window(u32 to, const TensorMap& map, u32 barrier, auto... at) { load_box<false>(to, map, barrier, 0, at...); }
+void load_window(u32 to, const TensorMap& map, u32 barrier, auto... at) { load_box<false>(to, map, barrier, at...); }
 
 void store_box(const TensorMap& map, u32 from, auto... at) { emulator::store_box(map, from, {sizeof...(at), {int(at)...}}); }
+
+// Clusters that wait for one another run in order, so a flag that is down will never rise.
+inline void store_release(u64* to, u64 value) { *to = value; }
+inline u64 load_acquire(const u64* from) { return *from; }
 
 inline void commit_stores() { emulator::commit(emulator::STORES); }
 inline void commit_copies() { emulator::commit(emulator::COPIES); }
@@ -82,6 +86,8 @@ template <int Pending> void await_products() { emulator::await_products(Pending)
 // These change only speed, or the compiler's choices.
 template <int Count> void shrink_registers() {}
 template <int Count> void grow_registers() {}
+inline void admit_next_kernel() {}
+void prefetch_box(const TensorMap&, auto...) {}
 inline void prefetch_map(const TensorMap&) {}
 inline void prefetch_to_l2(const void*) {}
 inline void pin(float&) {}

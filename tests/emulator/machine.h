@@ -25,7 +25,7 @@ constexpr u32 STACK_BYTES = 128 * 1024 + 320;  // not a power of two, or all sta
 constexpr int POISON = 0xff;  // a NaN in every float format
 
 struct Span { const char* start; u64 bytes, writable; };
-struct Launch { void (*kernel)(const void*); const void* params; Span* spans; u32 tensors, grid, block, cluster, shared_bytes, dependent, seed; };
+struct Launch { void (*kernel)(const void*); const void* params; Span* spans; u32 tensors, grid, block, cluster, shared_bytes, dependent, seed, in_order; };
 
 // Asynchronous work, in commit groups. The last group is still open.
 template <class Work>
@@ -228,7 +228,8 @@ extern "C" const char* emulate(const Launch* given) {
   launch = *given, self = nullptr, error[0] = 0;
   const std::unique_ptr<char[]> stacks(new char[u64(launch.block + 31) * launch.cluster * STACK_BYTES]);
   std::mt19937 random(launch.seed);
-  const auto order = shuffled(launch.grid / launch.cluster, random);
+  auto order = shuffled(launch.grid / launch.cluster, random);
+  if (launch.in_order) std::sort(order.begin(), order.end());
 
   struct sigaction ours = {}, theirs[4];
   ours.sa_handler = [](int number) { fail("%s", strsignal(number)); }, ours.sa_flags = SA_NODEFER;

@@ -153,8 +153,7 @@ def _writes(problem: Problem, segment: Segment, layouts: Mapping[int, Layout]) -
         (singles if piece.grain == (1, 1) else found).append(access)
     for access in _pair_up(singles):
         ways, columns = len(access.members), access.address.along("column")
-        # The copy engine clips a row only to a whole 16 bytes.
-        is_regular = row_map(problem, access.address) and segment.count * access.group_bytes % ALIGNMENT == 0
+        is_regular = row_map(problem, access.address) and segment.count * access.group_bytes >= ALIGNMENT
         if is_regular and (step := _vector_step(access, segment, layouts)):
             path: Path = "BulkOutput"
         elif columns == (Term("column", 1, segment.count, ways),) and (step := _dividing(64 // access.group_bytes)):

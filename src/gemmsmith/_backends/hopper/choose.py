@@ -14,6 +14,7 @@ from gemmsmith._backends.hopper.config import CHOICES, Config, conflict, tile_gr
 from gemmsmith._backends.hopper.cost import Estimate, band, estimate, floor
 from gemmsmith._backends.hopper.emit import emit
 from gemmsmith._backends.hopper.emit_finish import emit_finish
+from gemmsmith._backends.hopper.schedule import schedule, workspace_bytes
 from gemmsmith._backends.hopper.source import Source
 from gemmsmith._backends.hopper.staging import SHARED_BYTES, Staging, registers, stagings
 from gemmsmith._backends.hopper.task import Task
@@ -51,7 +52,11 @@ def check_fields(pinned: Mapping[str, Any]) -> None:
         if name not in CHOICES:
             raise ValueError(f"config has no field {name!r}. The fields are {', '.join(CHOICES)}.")
         allowed, why = CHOICES[name]
-        if not isinstance(value, int) or (isinstance(value, bool) and name != "pingpong") or value not in allowed:
+        if (
+            not isinstance(value, int)
+            or (isinstance(value, bool) and name not in ("pingpong", "split_all"))
+            or value not in allowed
+        ):
             raise ValueError(f"config: {name}={value!r} is not possible. It must be {why}.")
 
 
@@ -77,7 +82,7 @@ def rank(task: Task, pinned: Mapping[str, Any], slack: float = LISTED) -> list[C
             best = min(best, _time(found[-1]))
         else:
             reasons.append(
-                f"stages={config.stages} and the epilogue's buffers overflow {SHARED_BYTES} bytes of shared memory"
+                f"stages={config.stages} and the epilogue's buffers overflow {SHARED_BYTES[config.resident]} bytes of shared memory"
             )
     if not found:
         # The reason that most combinations share lies in the pinned fields.
@@ -93,7 +98,7 @@ def _time(candidate: Candidate) -> float:
 
 def _ways(config: Config, task: Task, pinned: bool) -> Iterator[tuple[Config, Staging]]:
     """The deepest pipeline that leaves the epilogue room, and one that leaves it more."""
-    most = min(USEFUL_STAGES, SHARED_BYTES // config.stage_bytes)
+    most = min(USEFUL_STAGES, SHARED_BYTES[config.resident] // config.stage_bytes)
     fitting = 0
     for stages in [config.stages] if pinned else range(most, 1, -1):
         deep = replace(config, stages=stages)
@@ -127,9 +132,14 @@ def choose(task: Task, pinned: Mapping[str, Any]) -> Choice:
         if not faults:
             break
     _, chosen, kernel, buffers = min(tried, key=lambda attempt: attempt[0])
-    kernels = (kernel, _compiled(emit_finish(task, buffers))) if task.plan.finals else (kernel,)
+    kernels: tuple[Kernel, ...] = (kernel,)
+    if task.plan.finals:
+        kernels += (_compiled(emit_finish(task, buffers, kernel.source.arguments.tensors)),)
+    scratch = [buffer.bytes for buffer in buffers.values()]
+    if chosen.config.split_k > 1:
+        scratch.append(workspace_bytes(chosen.config, schedule(chosen.config, task)))
     spilled = tuple(attempt[1] for attempt in tried if attempt[1] is not chosen)
-    return Choice(candidates, chosen, spilled, kernels, tuple(buffer.bytes for buffer in buffers.values()))
+    return Choice(candidates, chosen, spilled, kernels, tuple(scratch))
 
 
 def _compiled(source: Source) -> Kernel:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from gemmsmith._backends.hopper.task import Task
 from gemmsmith._epilogue.reductions import Fold
 
-MAX_ACCUMULATORS = 208  # of a consumer thread's 240 registers
+SPARE_REGISTERS = 32  # what a consumer thread needs beside its accumulators, at the least
 MAX_STAGES = 16
 
 
@@ -25,14 +25,30 @@ class Config:
     band: int = 8
     block_k: int = 64
     split_k: int = 1
+    split_all: bool = True  # or else only the tiles of the last, partial wave
+    resident: int = 1  # the blocks that fit on a multiprocessor: with 2, the next kernel starts as this one ends
 
     @property
     def cluster(self) -> int:
         return self.cluster_m * self.cluster_n
 
     @property
+    def consumers(self) -> int:
+        return 2 if self.pingpong or self.block_m > 64 else 1
+
+    @property
     def consumer_rows(self) -> int:
-        return self.block_m if self.pingpong else self.block_m // 2
+        return self.block_m if self.pingpong else max(self.block_m // 2, 64)
+
+    @property
+    def launch_registers(self) -> int:
+        """Of each thread, at the start. They are granted in eights."""
+        return 512 // self.resident // (self.consumers + 1) // 8 * 8
+
+    @property
+    def registers(self) -> int:
+        """Of a consumer thread, once the producer has given up all but 24."""
+        return min((self.launch_registers * (self.consumers + 1) - 24) // self.consumers // 8 * 8, 240)
 
     @property
     def accumulators(self) -> int:
@@ -45,7 +61,7 @@ class Config:
 
 # The values of each field that some kernel can take, and why.
 CHOICES: dict[str, tuple[range | tuple[int, ...], str]] = {
-    "block_m": ((64, 128, 192, 256), "64, 128, 192 or 256, as the tensor cores take 64 rows at a time"),
+    "block_m": ((16, 32, 64, 128, 192, 256), "16, 32, or up to 256 in the tensor cores' steps of 64"),
     "block_n": (range(16, 257, 16), "a multiple of 16, up to the tensor cores' limit of 256"),
     "pingpong": ((False, True), "True or False"),
     "cluster_m": ((1, 2), "1 or 2, as blocks share loads in pairs"),
@@ -53,13 +69,17 @@ CHOICES: dict[str, tuple[range | tuple[int, ...], str]] = {
     "stages": (range(2, MAX_STAGES + 1), f"from 2 to {MAX_STAGES}"),
     "band": (range(1, 1025), "from 1 to 1024"),
     "block_k": ((64,), "64, as a stage holds 128 bytes of each row"),
-    "split_k": ((1,), "1, as this back end does not split sums"),
+    "split_k": (range(1, 65), "from 1 to 64"),
+    "split_all": ((False, True), "True or False"),
+    "resident": ((1, 2), "1 or 2"),
 }
 
 
 def conflict(config: Config, task: Task) -> str | None:
     """Why these fields, each of them valid, cannot go together."""
     parts = task.plan.columns.parts
+    if config.cluster > 2:
+        return "cluster_m and cluster_n cannot both be 2: larger clusters leave multiprocessors idle"
     if config.block_n % (16 * parts):
         return f"block_n must be a multiple of {16 * parts}: {parts} parts of acc meet, and each takes a multiple of 16"
     for fold in task.folds:
@@ -67,14 +87,20 @@ def conflict(config: Config, task: Task) -> str | None:
             return f"block_n={config.block_n} would cut through a reduction over {fold.groups * parts} columns"
         if fold.rows > 64 and (config.block_m, config.pingpong) != (128, False):
             return f"a reduction over {fold.rows} rows needs block_m=128 and pingpong=False"
-    if config.cluster > 2:
-        return "cluster_m and cluster_n cannot both be 2: larger clusters leave multiprocessors idle"
+    if config.block_m < 64 and (
+        task.problem.m > config.block_m or config.pingpong or config.cluster_m > 1 or not task.operands.a.k_major
+    ):
+        return f"block_m={config.block_m} needs that many dense rows at most, pingpong=False and cluster_m=1"
     if config.consumer_rows % 64:
         return f"block_m={config.block_m} needs pingpong=True: two warpgroups cannot each take whole slabs of 64 rows"
-    if config.accumulators > MAX_ACCUMULATORS:
+    if config.accumulators > config.registers - SPARE_REGISTERS:
         return (
             f"block_m={config.block_m} by block_n={config.block_n} with pingpong={config.pingpong} takes "
-            f"{config.accumulators} registers a thread, and {MAX_ACCUMULATORS} can be spared"
+            f"{config.accumulators} registers a thread, and {config.registers - SPARE_REGISTERS} can be spared"
+        )
+    if config.block_n // 2 > config.launch_registers - SPARE_REGISTERS:
+        return (
+            f"block_n={config.block_n} needs resident=1: one wgmma must fit in the registers that a thread starts with"
         )
     return None
 

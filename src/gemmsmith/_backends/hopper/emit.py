@@ -12,6 +12,7 @@ from gemmsmith._backends.hopper.arguments import Arguments, TensorMap
 from gemmsmith._backends.hopper.config import Config, boxes, clusters
 from gemmsmith._backends.hopper.emit_epilogue import EpilogueWriter
 from gemmsmith._backends.hopper.partials import Buffer
+from gemmsmith._backends.hopper.schedule import Schedule, schedule
 from gemmsmith._backends.hopper.source import Source, assemble
 from gemmsmith._backends.hopper.staging import Staging, window_bytes
 from gemmsmith._backends.hopper.task import Task
@@ -21,21 +22,20 @@ EPILOGUE_HEADERS = "types math ptx address geometry window captures store combin
 
 
 def emit(task: Task, config: Config, staging: Staging, buffers: dict[int, Buffer]) -> Source:
-    tensors = len(task.operands.sides) + len(task.layouts) + len(buffers)
-    arguments = Arguments(tensors, _shape(task, config), _operand_maps(task, config))
+    tensors = len(task.operands.sides) + len(task.layouts) + len(buffers) + (config.split_k > 1)
+    dealt = schedule(config, task)
+    arguments = Arguments(tensors, _shape(task, config, dealt), _operand_maps(task, config))
     epilogue = EpilogueWriter(task, config, staging, buffers, arguments).write()
     constants = _epilogue_constants(task, config, staging)
-    blocks = math.prod(clusters(config, task)) * task.problem.batches * config.cluster
+    blocks = dealt.clusters * config.cluster
     if task.problem.pairs:
         dtype = "bf16" if task.problem.pairs[0].a.dtype == torch.bfloat16 else "f16"
         name = f"gemmsmith_{dtype}_{config.block_m}x{config.block_n}_{'pingpong' if config.pingpong else 'cooperative'}"
-        threads, run = 384, "run_product<HalfOperands, DenseSchedule, Epilogue>"
-        bounds = f"__launch_bounds__({threads}, 1)" + f" __cluster_dims__({config.cluster}, 1, 1)" * (
-            config.cluster > 1
-        )
-        headers, preamble = "pipeline operands mainloop", _wgmma(task, config, dtype)
-        constants += _product_constants(task, config, staging)
-        blocks = min(blocks, task.target.multiprocessors // config.cluster * config.cluster)
+        threads, run = 128 * (1 + config.consumers), "run_product<HalfOperands, DenseSchedule, Epilogue>"
+        bounds = f"__launch_bounds__({threads}, {config.resident})"
+        bounds += f" __cluster_dims__({config.cluster}, 1, 1)" * (config.cluster > 1)
+        headers, preamble = "pipeline operands schedule split mainloop", _wgmma(task, config, dtype)
+        constants += _product_constants(task, config, staging, tensors - 1)
     else:
         name, threads, run = "gemmsmith_pointwise", 256, "run_pointwise<Epilogue>"
         bounds, headers, preamble = f"__launch_bounds__({threads})", "pointwise", ""
@@ -59,6 +59,7 @@ def _epilogue_constants(task: Task, config: Config, staging: Staging) -> list[di
             "CLUSTER_M": config.cluster_m,
             "CLUSTER_N": config.cluster_n,
         },
+        {"CONSUMERS": config.consumers, "CONSUMER_ROWS": config.consumer_rows},
         {"PINGPONG": bool(config.pingpong), "INTERLEAVED": operands.interleaved, "UNROLL": staging.unroll},
         {
             "PARTS": operands.columns.parts,
@@ -79,12 +80,14 @@ def _epilogue_constants(task: Task, config: Config, staging: Staging) -> list[di
     ]
 
 
-def _product_constants(task: Task, config: Config, staging: Staging) -> list[dict[str, int]]:
+def _product_constants(task: Task, config: Config, staging: Staging, workspace: int) -> list[dict[str, int]]:
     a_box, b_box = boxes(config, task)
     return [
         {"BLOCK_K": config.block_k, "PAIRS": len(task.problem.pairs), "A_BOX": a_box, "B_BOX": b_box},
         {"A_K_MAJOR": task.operands.a.k_major, "B_K_MAJOR": task.operands.b.k_major},
         {"STAGES": config.stages, "STAGE_BYTES": config.stage_bytes, "BARRIERS_AT": staging.barriers_at},
+        {"RESIDENT": config.resident, "CONSUMER_REGISTERS": config.registers, "WORKSPACE": workspace},
+        {"SPLIT": config.split_k > 1},
     ]
 
 
@@ -107,14 +110,15 @@ __device__ __forceinline__ void wgmma(float (&d)[{count}], unsigned long long a,
 }}"""
 
 
-def _shape(task: Task, config: Config) -> tuple[int, ...]:
+def _shape(task: Task, config: Config, dealt: Schedule) -> tuple[int, ...]:
     problem, operands = task.problem, task.operands
     down, across = clusters(config, task)
     strides = [stride for side in operands.sides for stride in side.batch_strides[::-1]]
     batched = sum(bool(stride) << bit for bit, stride in enumerate(strides))
     depths = task.depth, sum(math.ceil(pair.k / config.block_k) for pair in problem.pairs[:1])
-    order = (down, across, min(config.band, down), down * across * problem.batches)
-    return problem.m, *depths, operands.columns.run, *order, operands.batch[1], batched
+    order = (down, across, min(config.band, down))
+    jobs = (dealt.jobs, dealt.unsplit, dealt.splits, dealt.divided, dealt.prefetched)
+    return problem.m, *depths, operands.columns.run, *order, operands.batch[1], batched, *jobs
 
 
 def _operand_maps(task: Task, config: Config) -> list[TensorMap]:

@@ -163,12 +163,16 @@ class EpilogueWriter:
             rows, size, ways = row_map(self.task.problem, access.address), access.dtype.itemsize, len(access.members)
             assert rows is not None and access.node is not None
             details.append(len(self.arguments.maps))
+            width = Index(0, access.address.along("column")).last + ways
+            if access.path == "BulkOutput":
+                details.append(int(width * size % ALIGNMENT > 0))
+                width -= width % (ALIGNMENT // size)
             self.arguments.maps.append(
                 TensorMap(
                     self.addresses.tensors[access.node],
                     access.address.offset * size,
                     size,
-                    (Index(0, access.address.along("column")).last + ways, rows.period, rows.batches),
+                    (width, rows.period, rows.batches),
                     (rows.stride * size or ALIGNMENT, rows.batch_stride * size or ALIGNMENT),
                     (self.staging.step_groups * ways, 16, 1),
                 )

@@ -21,9 +21,9 @@ CHUNKS_EACH = 8  # as many loads as a thread keeps in flight
 LEAST_WIDTH = 8  # fp32 results in a 32-byte sector
 
 
-def emit_finish(task: Task, buffers: dict[int, Buffer]) -> Source:
-    """Each final piece takes its own range of blocks."""
-    arguments = Arguments(len(task.operands.sides) + len(task.layouts) + len(buffers), (), [])
+def emit_finish(task: Task, buffers: dict[int, Buffer], tensors: int) -> Source:
+    """Each final piece takes its own range of blocks. It is given the same `tensors` as the first kernel."""
+    arguments = Arguments(tensors, (), [])
     addresses, blocks, body = Addresses(task, arguments), 0, []
     for piece in task.plan.finals:
         width = _width(piece, buffers, task.batch_invariant)
@@ -39,7 +39,7 @@ def emit_finish(task: Task, buffers: dict[int, Buffer]) -> Source:
     entry = [
         f'extern "C" __global__ __launch_bounds__({THREADS})',
         f"void {NAME}(const __grid_constant__ Params p) {{",
-        *indent(["await_previous_kernel();", *body]),
+        *indent(["await_previous_kernel();", "admit_next_kernel();", *body]),
         "}",
     ]
     texts = assemble(

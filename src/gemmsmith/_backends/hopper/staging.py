@@ -11,8 +11,8 @@ from gemmsmith._backends.hopper.config import MAX_STAGES, Config, tile_groups
 from gemmsmith._backends.hopper.task import Task
 from gemmsmith._epilogue.scalar import CARRIER
 
-SHARED_BYTES = 227 * 1024
-CONSUMER_WARPS = 8
+SHARED_BYTES = {1: 227 * 1024, 2: 113 * 1024}  # for each block, by how many are resident
+SLAB_BYTES = 64 * 128
 UNROLLED_INSTRUCTIONS = 4096  # past this an epilogue loops, to keep its code and its compile time small
 MAX_LOAD_STEPS = 8
 MAX_SPAN = 16
@@ -22,6 +22,7 @@ MAX_SPAN = 16
 class Staging:
     """Sizes are in bytes, and `_at` is an offset."""
 
+    warps: int
     step_groups: int
     span: int  # the steps that are computed together, because reductions join them
     unroll: bool
@@ -36,19 +37,19 @@ class Staging:
 
     @property
     def loads_at(self) -> int:
-        return self.stores_at + CONSUMER_WARPS * self.store_slots * self.store_bytes
+        return self.stores_at + self.warps * self.store_slots * self.store_bytes
 
     @property
     def rings_at(self) -> int:
-        return self.loads_at + CONSUMER_WARPS * self.load_steps * self.load_bytes
+        return self.loads_at + self.warps * self.load_steps * self.load_bytes
 
     @property
     def vectors_at(self) -> int:
-        return self.rings_at + CONSUMER_WARPS * self.ring_bytes
+        return self.rings_at + self.warps * self.ring_bytes
 
     @property
     def exchange_at(self) -> int:
-        return self.vectors_at + 2 * self.vector_bytes
+        return self.vectors_at + self.warps // 4 * self.vector_bytes
 
     @property
     def barriers_at(self) -> int:
@@ -60,7 +61,7 @@ class Staging:
 
     @property
     def shared_bytes(self) -> int:
-        return self.load_barriers_at + 8 * CONSUMER_WARPS * MAX_SPAN
+        return self.load_barriers_at + 8 * self.warps * MAX_SPAN
 
 
 def window_bytes(access: Access, step_groups: int) -> int:
@@ -79,7 +80,7 @@ def stagings(config: Config, task: Task) -> Iterator[Staging]:
     for width in widths:
         least = _least(config, task, width)
         steps = min(config.consumer_rows // 64 * groups // width, max(MAX_LOAD_STEPS, least.span))
-        room = (SHARED_BYTES - least.shared_bytes) // CONSUMER_WARPS
+        room = (SHARED_BYTES[config.resident] - least.shared_bytes) // least.warps
         if room < 0 or (width != widths[-1] and not _has_registers(config, task, least)):
             continue
         # A second step of loads is worth more than a second slot for stores, and that more than further loads.
@@ -98,17 +99,19 @@ def _least(config: Config, task: Task, width: int) -> Staging:
     slots = [batch for traffic in task.traffic for batch in traffic.bulk_batches()]
     slots += [[access] for access in task.by_path("ScatteredOutput")]
     return Staging(
+        warps=4 * config.consumers,
         step_groups=width,
         span=together // width,
         unroll=task.instructions * config.accumulators / task.plan.columns.parts <= UNROLLED_INSTRUCTIONS,
-        stores_at=config.stages * config.stage_bytes,
+        stores_at=config.stages * config.stage_bytes
+        + max(SLAB_BYTES - config.stage_bytes, 0),  # wgmma reads a whole slab
         store_slots=1,
         store_bytes=_aligned_room(slots, width),
         load_steps=together // width,
         load_bytes=_aligned_room([task.by_path(*MATRICES)], width),
         ring_bytes=sum(2 * window_bytes(access, width) for access in task.by_path("ShiftedOutput")),
         vector_bytes=sum(vector_bytes(access, config, task) for access in task.by_path("RowVector", "ColumnVector")),
-        exchange_bytes=CONSUMER_WARPS * 4 * 8 * max(tall, default=0),  # four lanes, and states of up to 8 bytes
+        exchange_bytes=8 * 4 * 8 * max(tall, default=0),  # four lanes, and states of up to 8 bytes
     )
 
 
@@ -126,4 +129,4 @@ def registers(config: Config, task: Task, staging: Staging) -> float:
 
 
 def _has_registers(config: Config, task: Task, staging: Staging) -> bool:
-    return registers(config, task, staging) <= 224
+    return registers(config, task, staging) <= config.registers - 16

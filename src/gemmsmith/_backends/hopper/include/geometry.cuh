@@ -5,8 +5,8 @@
 // The PARTS columns of acc that meet in the epilogue are a *group*. With no gate, a group is a column.
 constexpr int TILE_GROUPS = BLOCK_N / PARTS;
 constexpr int CLUSTER = CLUSTER_M * CLUSTER_N;
-// The rows of one consumer warpgroup, in *slabs* of 64: one wgmma each.
-constexpr int CONSUMER_ROWS = PINGPONG ? BLOCK_M : BLOCK_M / 2;
+// The rows of one consumer warpgroup, in *slabs* of 64: one wgmma each. A tile under 64 rows high holds the whole
+// product, so whatever the rest of its slab is made of lies past the last row.
 constexpr int SLABS = CONSUMER_ROWS / 64;
 // A warp's epilogue takes *steps* of 16 rows by STEP_GROUPS groups. Reductions join SPAN steps in a *span*.
 constexpr int SLAB_STEPS = TILE_GROUPS / STEP_GROUPS;
@@ -19,9 +19,11 @@ struct Shape {
   int run;  // how many neighbouring columns belong to one part
   u32 down, across;  // clusters of tiles in one product
   u32 band;
-  u32 clusters;  // of tiles, in the whole batch
   u32 inner_batch;
   u32 batched;  // two bits for each operand, set unless it is broadcast along the inner, or the outer, batch
+  u32 jobs, unsplit;  // the first `unsplit` jobs are a cluster of tiles each, and the rest a share of one's sum
+  u32 splits, divided;  // the first `divided` stages are divided equally, and the last share takes any others too
+  int prefetched;  // stages
 };
 
 struct Tile {

@@ -1,32 +1,31 @@
-// The persistent kernel: one warp loads, and two warpgroups multiply and run the epilogue.
+// The persistent kernel: one warp loads, and one or two warpgroups multiply and run the epilogue.
 // `Operands` says what a stage holds and how it is multiplied. `Schedule` says which tiles there are, and how deep.
 #pragma once
 #include "epilogue.cuh"
 #include "pipeline.cuh"
-
-// The tiles of a batch of equal products, dealt to the clusters in turn.
-struct DenseSchedule {
-  const Shape& shape;
-  u32 index = blockIdx.x / CLUSTER;
-
-  DEVICE bool done() const { return index >= shape.clusters; }
-  DEVICE Tile tile() const { return locate_tile(shape, index, blockIdx.x % CLUSTER); }
-  DEVICE int depth() const { return shape.depth; }
-  DEVICE void advance() { index += gridDim.x / CLUSTER; }
-};
+#include "split.cuh"
 
 template <class Operands, class Schedule>
 DEVICE void produce(const TensorMap* maps, Schedule schedule) {
+  // Device memory would idle while the previous kernel ends and this one starts.
+  const Tile first = schedule.tile();
+#pragma unroll 1
+  for (int k = schedule.start(), end = k + min(schedule.depth(), schedule.shape.prefetched); k < end; ++k)
+    Operands::prefetch(maps, schedule.shape, first, k);
+  await_previous_kernel();
+  if (RESIDENT == 1) admit_next_kernel();
+
   Ring ring;
   for (; !schedule.done(); schedule.advance()) {
     const Tile tile = schedule.tile();
 #pragma unroll 1
-    for (int k = 0; k < schedule.depth(); ++k, ring.advance()) {
+    for (int k = schedule.start(), end = k + schedule.depth(); k < end; ++k, ring.advance()) {
       ring.await_empty();
       expect_bytes(Ring::full(ring.stage), Operands::BYTES);
-      Operands::load(maps, schedule.shape, tile, k, ring.buffer(), Ring::full(ring.stage), blockIdx.x % CLUSTER);
+      Operands::load(maps, schedule.shape, tile, k, ring.buffer(), Ring::full(ring.stage));
     }
   }
+  if (RESIDENT > 1) admit_next_kernel();  // it fits beside this one, and its prefetches must not come before these loads
   // The other block's consumers arrive on this block's barriers, so it must outlive their last release.
   if (CLUSTER > 1)
     for (int stage = 0; stage < STAGES; ++stage, ring.advance()) ring.await_empty();
@@ -77,19 +76,29 @@ DEVICE void consume(const Params& params, Schedule schedule, Thread thread) {
     ring.skip(schedule.depth());
     schedule.advance();
   };
-  if (thread.consumer() == 1) {
+  if (PINGPONG && thread.consumer() == 1) {
     Turns::hand_over(1);
     pass_tile();
   }
   init_epilogue(thread);
+  await_previous_kernel();
   typename Operands::Accumulator acc;
   while (!schedule.done()) {
     const Tile tile = schedule.tile();
     Epilogue epilogue;
     start_epilogue(epilogue, params, tile, thread);
-    accumulate<Operands>(acc, ring, schedule.depth(), thread, [&](int k) { look_ahead(epilogue, params, tile, thread, k); });
-    finish_epilogue(epilogue, params, tile, thread, schedule.depth(),
-                    [&](int span, Parts& parts) { select_span<0, STEPS / SPAN>(span, acc, parts); });
+    const int depth = schedule.depth();
+    const bool finishes = schedule.finishes();
+    accumulate<Operands>(acc, ring, depth, thread, [&](int k) {
+      if (finishes) look_ahead(epilogue, params, tile, thread, k);
+    });
+    if (schedule.is_split()) {
+      const Shares shares(params.tensors[WORKSPACE], schedule, tile, thread);
+      if (finishes) shares.gather(acc);
+      else shares.give(schedule.share(), acc);
+    }
+    if (finishes)
+      finish_epilogue(epilogue, params, tile, thread, depth, [&](int span, Parts& parts) { select_span<0, STEPS / SPAN>(span, acc, parts); });
     schedule.advance();
     pass_tile();
   }
@@ -104,13 +113,12 @@ DEVICE void run_product(const Params& params) {
     for (const TensorMap& map : params.maps) prefetch_map(map);
   __syncthreads();
   if (CLUSTER > 1) sync_cluster();
-  await_previous_kernel();
 
   if (warp < 4) {
-    shrink_registers<24>();  // of the 168 that each thread starts with
+    shrink_registers<24>();
     if (warp == 0 && elected()) produce<Operands>(params.maps, Schedule{params.shape});
   } else {
-    grow_registers<240>();
+    grow_registers<CONSUMER_REGISTERS>();
     consume<Operands, Epilogue>(params, Schedule{params.shape}, Thread{warp - 4, int(threadIdx.x % 32)});
   }
 }

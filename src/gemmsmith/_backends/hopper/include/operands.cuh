@@ -4,25 +4,24 @@
 #include "ptx.cuh"
 
 // One operand's share of a stage: `Size` rows of A or columns of B, 64 deep, loaded in boxes `Box` wide.
-// `Shared` says that two blocks of the cluster need the same data: each then loads one `half`, for both `blocks`.
+// `Shared` says that both blocks of the cluster need the same data: each then loads one half, for both.
 template <bool KMajor, int Size, int Box, bool Shared>
 struct Operand {
   static constexpr int BYTES = Size * 128;
 
-  template <class Place>
-  DEVICE static void load(u32 to, const TensorMap& map, u32 barrier, Place place, int k, int inner, int outer, u32 half, u16 blocks) {
+  // Calls `visit` with each box's offset in the stage, and its corner in the tensor.
+  DEVICE static void boxes(auto place, int k, auto visit) {
+    const int half = Shared ? blockIdx.x % 2 : 0;
     if constexpr (KMajor) {
       constexpr int MINE = Shared ? Size / 2 : Size;
 #pragma unroll
       for (int box = 0; box < MINE; box += Box) {
-        const int at = (Shared ? half * MINE : 0) + box;
-        load_box<Shared>(to + at * 128, map, barrier, blocks, k, place(at), inner, outer);
+        const int at = half * MINE + box;
+        visit(at * 128, k, place(at));
       }
     } else {
-      const int deep = Shared ? half * 32 : 0;
 #pragma unroll
-      for (int at = 0; at < Size; at += Box)
-        load_box<Shared>(to + at * 128 + deep * Box * 2, map, barrier, blocks, place(at), k + deep, inner, outer);
+      for (int at = 0; at < Size; at += Box) visit(at * 128 + half * 64 * Box, place(at), k + half * 32);
     }
   }
 
@@ -44,16 +43,26 @@ struct HalfOperands {
   static constexpr int BYTES = A::BYTES + B::BYTES;
 
   // `maps` are those of A and B, for each pair in turn. The second pair's stages follow the first's.
-  DEVICE static void load(const TensorMap* maps, const Shape& shape, Tile tile, int stage_k, u32 buffer, u32 barrier, u32 rank) {
+  DEVICE static void boxes(const TensorMap* maps, const Shape& shape, Tile tile, int stage_k, auto visit) {
     const int pair = PAIRS > 1 && stage_k >= shape.first_depth, k = (stage_k - pair * shape.first_depth) * BLOCK_K;
     const u32 inner = tile.batch % shape.inner_batch, outer = tile.batch / shape.inner_batch, batched = shape.batched >> 4 * pair;
-    const u32 down = rank % CLUSTER_M, across = rank / CLUSTER_M;
-    const auto row = [&](int at) { return tile.row + at; };
-    const auto column = [&](int at) { return b_column(shape, tile.group, at); };
-    A::load(buffer, maps[2 * pair], barrier, row, k, batched & 1 ? inner : 0, batched & 2 ? outer : 0, across,
-            (1 | 1 << CLUSTER_M) << down);
-    B::load(buffer + A::BYTES, maps[2 * pair + 1], barrier, column, k, batched & 4 ? inner : 0, batched & 8 ? outer : 0, down,
-            3 << 2 * across);
+    A::boxes([&](int at) { return tile.row + at; }, k, [&](u32 to, int x, int y) {
+      visit(to, CLUSTER_N == 2, maps[2 * pair], x, y, batched & 1 ? inner : 0, batched & 2 ? outer : 0);
+    });
+    B::boxes([&](int at) { return b_column(shape, tile.group, at); }, k, [&](u32 to, int x, int y) {
+      visit(A::BYTES + to, CLUSTER_M == 2, maps[2 * pair + 1], x, y, batched & 4 ? inner : 0, batched & 8 ? outer : 0);
+    });
+  }
+
+  DEVICE static void load(const TensorMap* maps, const Shape& shape, Tile tile, int k, u32 buffer, u32 barrier) {
+    boxes(maps, shape, tile, k, [&](u32 to, bool for_both, const TensorMap& map, auto... corner) {
+      if (for_both) load_box<true>(buffer + to, map, barrier, corner...);
+      else load_box<false>(buffer + to, map, barrier, corner...);
+    });
+  }
+
+  DEVICE static void prefetch(const TensorMap* maps, const Shape& shape, Tile tile, int k) {
+    boxes(maps, shape, tile, k, [&](u32, bool, const TensorMap& map, auto... corner) { prefetch_box(map, corner...); });
   }
 
   // Starts one stage's products, for the rows from `first_row`. A tile's first one overwrites the accumulator.

@@ -9,7 +9,7 @@ struct Ring {
   // One thread for each stage calls this. A stage is empty when every warp that reads it, in either block, has said so.
   DEVICE static void init(u32 stage) {
     init_barrier(full(stage), 1);
-    init_barrier(empty(stage), (PINGPONG ? 4 : 8) * CLUSTER);
+    init_barrier(empty(stage), TILE_WARPS * CLUSTER);
   }
 
   DEVICE static u32 full(u32 stage) { return BARRIERS_AT + 8 * stage; }

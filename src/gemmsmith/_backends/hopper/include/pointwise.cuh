@@ -9,6 +9,7 @@ DEVICE void run_pointwise(const Params& params) {
   const Tile tile = locate_tile(params.shape, blockIdx.x, 0);
   init_epilogue(thread);
   await_previous_kernel();
+  admit_next_kernel();
   Epilogue epilogue;
   start_epilogue(epilogue, params, tile, thread);
   finish_epilogue(epilogue, params, tile, thread, 0, [](int, Parts&) {});

@@ -28,7 +28,10 @@ template <int Count>
 DEVICE void grow_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count)); }
 
 // Under dependent launch a kernel starts before the one ahead of it has ended. It may touch no global memory until here.
-DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory"); }
+DEVICE void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// The next kernel may start once some thread of every block has been here.
+DEVICE void admit_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 // Barriers.
 
@@ -62,21 +65,36 @@ DEVICE void arrive_in_block(u32 barrier, u32 rank) {
                ::"r"(shared_address(barrier)), "r"(rank) : "memory");
 }
 
+// Flags between blocks.
+
+DEVICE void store_release(u64* to, u64 value) { asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory"); }
+
+DEVICE u64 load_acquire(const u64* from) {
+  u64 value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");
+  return value;
+}
+
 // The copy engine (TMA).
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-// With `Multicast`, the box lands in each block of the mask, and counts on the barrier of each.
+// With `Multicast`, the box lands in both blocks of the cluster, and counts on the barrier of each.
 template <bool Multicast>
-DEVICE void load_box(u32 to, const TensorMap& map, u32 barrier, u16 blocks, int x, int y, int z, int w) {
+DEVICE void load_box(u32 to, const TensorMap& map, u32 barrier, int x, int y, int z, int w) {
   if constexpr (Multicast)
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                  " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
-                 ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z), "r"(w), "h"(blocks)
+                 ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z), "r"(w), "h"(u16(3))
                  : "memory");
   else
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];"
                  ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
+}
+
+// L2 is coherent, so this is safe even while an earlier kernel still writes the tensor.
+DEVICE void prefetch_box(const TensorMap& map, int x, int y, int z, int w) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(x), "r"(y), "r"(z), "r"(w));
 }
 
 DEVICE void load_window(u32 to, const TensorMap& map, u32 barrier, int x, int y, int z) {

@@ -10,10 +10,23 @@ DEVICE u32 claim_store_slot(Thread& thread) {
   return buffer;
 }
 
-// Aligned rows go through the copy engine, which clips them at the edges.
-template <class Place, int At, int Map>
+// Aligned rows go through the copy engine, which clips them at the edges, but only to a whole 16 bytes. What a `Ragged`
+// row has beyond that is stored by the lanes.
+template <class Place, int At, int Map, bool Ragged>
 struct BulkOutput : Window<Place> {
-  DEVICE void stage(u32 slot, const Thread& thread) { this->write(slot + At, thread.lane); }
+  DEVICE void stage(const auto& p, Step step, u32 slot, const Thread& thread) {
+    this->write(slot + At, thread.lane);
+    constexpr int PIECE = 16 * STEP_GROUPS / Window<Place>::ROW_BYTES;
+    const int x = step.group - Place::first(p), whole = Place::count(p) / PIECE * PIECE;
+    if (!Ragged || u32(whole - x) >= u32(STEP_GROUPS)) return;
+    __syncwarp();
+    const int row = thread.lane % 16;
+    if (step.row + row >= p.shape.rows) return;
+    const auto to = Place::row(p, step.batch * p.shape.rows + step.row + row) + Place::column(p, whole);
+#pragma unroll 1
+    for (int i = thread.lane / 16; i < (Place::count(p) - whole) * Place::WAYS; i += 2)
+      to[i] = shared<typename Place::Type>(slot + At + this->offset(row, (whole - x) * Place::WAYS + i));
+  }
 
   DEVICE void send(const auto& p, Step step, u32 slot) {
     const u32 x = step.group - Place::first(p);
@@ -24,7 +37,7 @@ struct BulkOutput : Window<Place> {
 // The fence is the dear part, so several outputs share a slot and a fence.
 DEVICE void store_in_bulk(const auto& p, Step step, Thread& thread, auto&... outputs) {
   const u32 slot = claim_store_slot(thread);
-  (outputs.stage(slot, thread), ...);
+  (outputs.stage(p, step, slot, thread), ...);
   publish_to_copy_engine();
   __syncwarp();
   if (elected()) {
@@ -39,7 +52,16 @@ DEVICE void store_in_bulk(const auto& p, Step step, Thread& thread, auto&... out
 template <class Place, int At>
 struct ShiftedOutput : Window<Place> {
   using Type = typename Place::Type;
-  struct alignas(16) Piece { u32 words[4]; };
+  struct alignas(16) Piece {
+    u32 words[4];
+
+    DEVICE Type element(int byte) const {
+      const u64 bits = (u64(words[byte / 8 * 2 + 1]) << 32 | words[byte / 8 * 2]) >> byte % 8 * 8;
+      Type value;
+      memcpy(&value, &bits, sizeof(Type));
+      return value;
+    }
+  };
   static constexpr int ROW = Window<Place>::ROW_BYTES, RING = 2 * ROW, SECTOR = ROW < 32 ? ROW : 32, GROUP = ROW / STEP_GROUPS;
 
   DEVICE void store(const auto& p, Step step, Thread& thread) {
@@ -73,12 +95,13 @@ struct ShiftedOutput : Window<Place> {
 #pragma unroll 1
       for (int byte = thread.lane % 4 * 16; byte < (is_last ? ROW + SECTOR : ROW); byte += 64) {
         const int from = byte - shift(half);
+        const Piece piece = shared<Piece>(staged(half, byte));
         if (from >= begin && from + 16 <= end) {
-          *reinterpret_cast<Piece*>(starts[half] + from) = shared<Piece>(staged(half, byte));
-        } else {
-#pragma unroll 1
-          for (int at = max(from, begin); at < min(from + 16, end); at += sizeof(Type))
-            *reinterpret_cast<Type*>(starts[half] + at) = shared<Type>(staged(half, at + shift(half)));
+          *reinterpret_cast<Piece*>(starts[half] + from) = piece;
+        } else if (from + 16 > begin && from < end) {
+#pragma unroll
+          for (int at = 0; at < 16; at += sizeof(Type))
+            if (u32(from + at - begin) < u32(end - begin)) *reinterpret_cast<Type*>(starts[half] + from + at) = piece.element(at);
         }
       }
     }

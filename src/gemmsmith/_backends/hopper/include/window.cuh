@@ -13,16 +13,20 @@
 template <class T>
 using Carried = decltype(widen(T()));
 
+constexpr int TILE_WARPS = PINGPONG ? 4 : 4 * CONSUMERS;
+
 // Named barriers: two for ping-pong's turns, one for each consumer, and one for both.
 constexpr int TURN_BARRIERS = 1, CONSUMER_BARRIERS = 3;
 
 DEVICE void sync_consumer(int consumer) { sync_threads(CONSUMER_BARRIERS + consumer, 128); }
-DEVICE void sync_consumers() { sync_threads(CONSUMER_BARRIERS + 2, 256); }
+DEVICE void sync_consumers() { sync_threads(CONSUMER_BARRIERS + 2, CONSUMERS * 128); }
 
-DEVICE void await_barrier(u32 barrier, u32 parity) {
-  for (int tries = 0; !try_barrier(barrier, parity); ++tries)
+DEVICE void await(auto is_ready) {
+  for (int tries = 0; !is_ready(); ++tries)
     if (WATCHDOG && tries > 1 << 20) trap();  // a slip in the protocol becomes an error, not a hang
 }
+
+DEVICE void await_barrier(u32 barrier, u32 parity) { await([&] { return try_barrier(barrier, parity); }); }
 
 struct Thread {
   int warp, lane;  // among the consumers

@@ -1,0 +1,77 @@
+"""Few rows and long sums: short tiles, and sums that several blocks share."""
+
+import pytest
+import torch
+from epilogues import bias_gelu, rope, swiglu
+from harness import assert_close
+
+import gemmsmith as gs
+
+
+def squares(acc, residual):
+    total = acc + residual
+    return total, total.float().square().sum(-1), total.float().amax(0)
+
+
+def head_norm(acc):
+    heads = acc.unflatten(-1, (-1, 32))
+    return (heads * (heads.square().mean(-1, keepdim=True) + 1e-6).rsqrt()).flatten(-2)
+
+
+EPILOGUES = {
+    "gelu": (bias_gelu, lambda m, n: [(n,)]),
+    "swiglu": (swiglu, lambda m, n: []),
+    "rope": (rope, lambda m, n: [(m, 1, 16)] * 2),
+    "squares": (squares, lambda m, n: [(m, n)]),
+    "head norm": (head_norm, lambda m, n: []),
+}
+CASES = [
+    (1, "gelu", dict(block_m=16, block_n=32, resident=2)),
+    (7, "squares", dict(block_m=16, block_n=16, split_k=3, resident=2)),
+    (16, "swiglu", dict(block_m=16, block_n=64, cluster_n=2, split_k=2)),
+    (29, "rope", dict(block_m=32, block_n=64, split_k=4, resident=2)),
+    (70, "head norm", dict(block_m=64, block_n=96, pingpong=False, cluster_m=2, split_k=2)),
+    (130, "squares", dict(block_m=128, block_n=64, pingpong=False, split_k=3, resident=2)),
+    (300, "squares", dict(block_m=128, block_n=128, pingpong=True, cluster_m=1, cluster_n=1, split_k=2)),
+    (300, "gelu", dict(block_m=128, block_n=128, pingpong=True, cluster_m=1, cluster_n=1, split_k=4, split_all=False)),
+    (300, "swiglu", dict(block_m=128, block_n=256, pingpong=False, cluster_m=1, split_k=2, split_all=False)),
+]
+
+
+@pytest.mark.parametrize(("rows", "name", "config"), CASES, ids=[f"{rows} {name}" for rows, name, _ in CASES])
+def test_short_tiles_and_shared_sums_fuse(hopper, rows, name, config):
+    epilogue, shapes = EPILOGUES[name]
+    captures = [hopper.randn(*shape) for shape in shapes(rows, 352)]
+    for _ in range(2):  # the second call finds the first one's workspace
+        hopper.check(gs.linear, *hopper.operands(rows, 352, 424), epilogue, *captures, config=config)
+
+
+@pytest.mark.parametrize("k", [8, 72, 330])
+def test_more_shares_than_the_sum_has_stages(hopper, k):
+    hopper.check(gs.linear, *hopper.operands(40, 48, k), config={"block_m": 64, "block_n": 48, "split_k": 64})
+
+
+def test_a_share_may_cross_from_one_pair_to_the_next(hopper):
+    a, b, c, d = (hopper.randn(*shape) for shape in ((2, 20, 200), (2, 200, 40), (2, 20, 136), (2, 136, 40)))
+    got = gs.mm_plus_mm(a, b, c, d, backend="hopper", config={"block_m": 32, "block_n": 48, "split_k": 2})
+    assert_close(got, a.double() @ b.double() + c.double() @ d.double())
+
+
+@pytest.mark.parametrize("config", [None, {"split_k": 8}, {"block_m": 16, "block_n": 16, "split_k": 40}], ids=str)
+def test_a_shared_sum_is_repeatable_on_several_streams_and_in_graphs(gpu, config):
+    inputs = [gpu.operands(16, 512, 8192) for _ in range(6)]
+    options = {"config": config, "out_dtype": torch.float32}
+    wanted = [gpu.check(gs.linear, *pair, **options) for pair in inputs]
+    torch.cuda.synchronize()
+
+    graphs, results = [torch.cuda.CUDAGraph() for _ in inputs], []
+    for graph, pair in zip(graphs, inputs, strict=True):
+        with torch.cuda.graph(graph):
+            results.append([gs.linear(*pair, **options) for _ in range(20)])
+    for stream, graph, pair, found in zip([torch.cuda.Stream() for _ in inputs], graphs, inputs, results, strict=True):
+        with torch.cuda.stream(stream):
+            graph.replay()
+            found += [gs.linear(*pair, **options) for _ in range(20)]
+            graph.replay()
+    torch.cuda.synchronize()
+    assert all(torch.equal(got, want) for found, want in zip(results, wanted, strict=True) for got in found)
