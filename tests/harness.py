@@ -40,10 +40,10 @@ def assert_close(got, want, noise=2e-5):
 class Machine(contextlib.ExitStack):
     """A back end, and the device on which it runs."""
 
-    def __init__(self, backend, card="b200"):
+    def __init__(self, backend, card="b200", multiprocessors=4):
         """`card` is the one that Triton's interpreter stands in for, where there is no GPU."""
         super().__init__()
-        self.backend, self.card = backend, card
+        self.backend, self.card, self.multiprocessors = backend, card, multiprocessors
         on_gpu = ON_HOPPER if backend == "hopper" else torch.cuda.is_available()
         self.device = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
 
@@ -51,7 +51,7 @@ class Machine(contextlib.ExitStack):
         if self.backend == "hopper" and not ON_HOPPER:
             import emulator
 
-            self.enter_context(emulator.as_hopper(multiprocessors=4))
+            self.enter_context(emulator.as_hopper(self.multiprocessors))
         if self.backend == "triton" and self.device.type == "cpu":
             import interpreter
 

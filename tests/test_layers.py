@@ -16,6 +16,8 @@ LAYERS = [
     ["__init__"],
     ["_explain", "_flex", "_loss"],
     ["_loss_chunks"],
+    ["_loss_logits"],
+    ["_inner"],
     ["_products"],
     ["_compile"],
     ["_call"],

@@ -12,7 +12,8 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 import gemmsmith as gs
-from gemmsmith import _loss_chunks
+from gemmsmith import _inner, _loss_chunks
+from gemmsmith._loss_logits import _exponentials
 
 pytestmark = pytest.mark.filterwarnings("error::gemmsmith.FusionWarning", "error::gemmsmith.RetraceWarning")
 
@@ -122,13 +123,41 @@ def test_a_class_masked_by_the_bias_gets_no_gradient(plain):
 
 
 @pytest.mark.parametrize("size", [10.0, 1e3, 1e5])
-def test_large_logits_give_better_gradients_than_eager(plain, size):
-    inputs = problem(plain, (300,), dtype=torch.bfloat16, size=size)[:3]
+def test_large_logits_give_better_gradients_than_eager(machine, size):
+    inputs = problem(machine, (300,), dtype=torch.bfloat16, size=size)[:3]
 
     ours, theirs = step(gs.linear_cross_entropy, *inputs), step(eager, *inputs)
 
     for got, rival, want in zip(ours, theirs, step(eager, *inputs, dtype=torch.float64), strict=True):
         assert error(got, want) <= max(error(rival, want), 4e-3)
+
+
+def test_rows_of_any_loss_keep_their_own_gradients(hopper):
+    x, weight, target, bias = problem(hopper, (300,), dtype=torch.bfloat16)
+    x *= torch.logspace(-1, 2, 300, device=x.device, dtype=x.dtype)[:, None]
+    bias[-1], target[target == 202] = -torch.inf, 0
+    target[::2] = F.linear(x, weight, bias).argmax(-1)[::2]
+
+    def with_bias(function):
+        return lambda *args, **options: function(*args, **options | {"bias": bias.to(args[0].dtype)})
+
+    loss, dx, dw = step(with_bias(gs.linear_cross_entropy), x, weight, target, reduction="sum")
+    exact, exact_dx, exact_dw = step(with_bias(eager), x, weight, target, dtype=torch.float64, reduction="none")
+    assert exact.max() > 300 and ((exact > 0) & (exact < 1e-8)).any()
+    torch.testing.assert_close(loss, exact.sum().float())
+    assert ((dx - exact_dx).norm(dim=1) <= 1e-2 * exact_dx.norm(dim=1) + 1e-12).all()
+    assert error(dw, exact_dw) < TOLERANCE[x.dtype]
+
+
+@pytest.mark.parametrize("wanted", [False, True])
+def test_the_second_try_at_exponentials_runs_only_if_wanted(hopper, wanted):
+    x, weight, target, _ = problem(hopper, dtype=torch.bfloat16)
+    stored, flag = x.new_full((70, 208), -1.0)[:, :203], torch.tensor(wanted, device=x.device)
+    arguments = (hopper.randn(70, 1, dtype=torch.float32), target[:, None].int(), None, flag)
+
+    _inner.run(_exponentials, *arguments, operands=(x, weight.T), outs=(stored, None, None), only_if=flag)
+
+    assert ((stored >= 0) == wanted).all()
 
 
 @pytest.mark.parametrize(("reduction", "incoming"), [("mean", 65536.0), ("sum", 0.01), ("none", 100.0)])

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from epilogues import bias_gelu, rope, swiglu
-from harness import assert_close
+from harness import Machine, assert_close
 
 import gemmsmith as gs
 
@@ -49,6 +49,13 @@ def test_short_tiles_and_shared_sums_fuse(hopper, rows, name, config):
 @pytest.mark.parametrize("k", [8, 72, 330])
 def test_more_shares_than_the_sum_has_stages(hopper, k):
     hopper.check(gs.linear, *hopper.operands(40, 48, k), config={"block_m": 64, "block_n": 48, "split_k": 64})
+
+
+@pytest.mark.parametrize("rows", [64, 50])
+def test_many_shares_are_added_up_in_slices(rows):
+    with Machine("hopper", multiprocessors=12) as hopper:
+        config = {"block_m": 64, "block_n": 256, "pingpong": False, "cluster_m": 1, "cluster_n": 1, "split_k": 11}
+        hopper.check(gs.linear, *hopper.operands(rows, 256, 1500), config=config)
 
 
 def test_a_share_may_cross_from_one_pair_to_the_next(hopper):

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gemmsmith import _loss_chunks
 from gemmsmith._invariance import state, switched
-from gemmsmith._loss_chunks import Head, Terms
+from gemmsmith._loss_logits import Head, Terms
 from gemmsmith._request import FLOATS
 from gemmsmith._torch import dispatch_mode_count, keeps_graph, no_autocast
 

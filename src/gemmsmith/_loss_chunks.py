@@ -3,45 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from gemmsmith import _run, _target
-from gemmsmith._bounded import Bounded
-from gemmsmith._epilogue import captures
-from gemmsmith._epilogue.trace import trace
+from gemmsmith import _inner, _target
 from gemmsmith._invariance import state
-from gemmsmith._ir import HALF_DTYPES, Program
-from gemmsmith._prepare import Settings, Work
-from gemmsmith._products import linear, matmul
+from gemmsmith._ir import HALF_DTYPES
+from gemmsmith._loss_logits import Head, Terms, losses_alone, through_exponentials, through_logits
+from gemmsmith._products import matmul
 
 LOGITS_BYTES = 2**30  # a chunk's logits
 SCRATCH_BYTES = 1450 * 2**20  # those and the weight's gradient in fp32; partial reductions take the rest of 1.5 GiB
 ROW_MULTIPLE = 256  # of a chunk: whole clusters of tiles
 PITCH_MULTIPLE = 64  # of the logits' rows, so that the copy engine reads them as they lie
-
-# 16-bit logits wait as fp16, which has three more bits than bf16. So shrunk, they may reach 6.7e7.
-_SHRINK = 2.0**-10
 _FP16_MAX = 65504.0
-
-
-class Head(NamedTuple):
-    x: Tensor  # [rows, H]
-    weight: Tensor  # [V, H]
-    bias: Tensor | None
-    target: Tensor  # [rows], int64
-
-
-class Terms(NamedTuple):
-    """What the loss is made of."""
-
-    ignore_index: int
-    smoothing: float
-    softcap: float | None
-    z_loss: float
 
 
 def losses(head: Head, terms: Terms) -> Tensor:
@@ -49,11 +26,8 @@ def losses(head: Head, terms: Terms) -> Tensor:
     rows, vocabulary = len(head.x), len(head.weight)
     ids, live = _targets(head, terms)
     step = _chunk_rows(rows, vocabulary / 8, LOGITS_BYTES, 1) if _has_kernels(head.x) else _torch_rows(head)
-    found = []
-    for x, some_ids in zip(head.x.split(step), ids.split(step), strict=True):
-        arguments = (some_ids, terms.softcap, terms.smoothing > 0)
-        found.append(linear(x, head.weight, _reductions, *arguments, bias=head.bias, out_dtype=torch.float32))
-    return _row_losses(found, live, terms, vocabulary)
+    chunks = zip(head.x.split(step), ids.split(step), strict=True)
+    return _counted([losses_alone(head._replace(x=x, target=some), terms) for x, some in chunks], live)
 
 
 def gradients(
@@ -77,28 +51,39 @@ def gradients(
     buffer = x.new_empty(min(step, rows), pitch)
     dw_sum = torch.empty_like(dw, dtype=torch.float32) if dw is not None and wide_sum else dw
 
+    is_plain = not (terms.smoothing or terms.softcap or terms.z_loss) and db is None
+    in_one_pass = is_plain and x.dtype == torch.bfloat16 and _target.of_device(x.device).is_hopper
+
     found, db_parts = [], []
     for start in range(0, rows, step):
         chunk = slice(start, start + step)
         some = Head(x[chunk], weight, bias, ids[chunk])
         padded = buffer[: len(some.x)]
         d_logits = padded[:, :vocabulary]
-        reduced, column_sums = _fill(padded, some, terms, row_weights[chunk, None], db is not None)
-        found.append(reduced)
+        row_losses, column_sums, factors = (
+            through_exponentials(padded, some, row_weights[chunk, None])
+            if in_one_pass
+            else through_logits(padded, some, terms, row_weights[chunk, None], db is not None)
+        )
+        found.append(row_losses)
         db_parts += column_sums
         if dx is not None:
-            _product(d_logits, weight, unit, None, dx[chunk])
+            _product(d_logits, weight, unit if factors is None else factors * unit, None, dx[chunk])
         if dw is not None and dw_sum is not None:
-            _product(d_logits.mT, some.x, unit, dw_sum if start else None, dw_sum if start + step < rows else dw)
+            scaled = some.x if factors is None else _inner.run(_scaled, some.x, factors, x.dtype)[0]
+            _product(d_logits.mT, scaled, unit, dw_sum if start else None, dw_sum if start + step < rows else dw)
     if db is not None:
         db.copy_(torch.stack(db_parts)[:, :vocabulary].sum(0) * unit)
-    return _row_losses(found, live, terms, vocabulary), [dx, dw, db]
+    return _counted(found, live), [dx, dw, db]
 
 
 def scale(tensor: Tensor, factor: Tensor, out: Tensor) -> Tensor:
     """`tensor * factor` in one pass. PyTorch would round the factor to a 16-bit tensor's dtype."""
     if tensor.numel():
-        _pointwise(_scaled, (tensor, factor, out.dtype), (out,))
+        changes = factor != 1
+        _inner.run(
+            _rescaled, tensor, factor, changes, out.dtype, outs=(out,), only_if=changes if out is tensor else None
+        )
     return out
 
 
@@ -115,14 +100,8 @@ def _targets(head: Head, terms: Terms) -> tuple[Tensor, Tensor]:
     return ids[:, None], counted.float().masked_fill_(bad, math.nan)
 
 
-def _row_losses(found: Sequence[Sequence[Tensor]], live: Tensor, terms: Terms, vocabulary: int) -> Tensor:
-    lse, picked, *total = (torch.cat(parts)[:, 0] for parts in zip(*found, strict=True))
-    loss = lse - picked
-    if total:
-        loss = (1 - terms.smoothing) * loss + terms.smoothing * (lse - total[0] / vocabulary)
-    if terms.z_loss:
-        loss = loss + terms.z_loss * lse.square()
-    return torch.where(live == 0, 0.0, loss * live)
+def _counted(losses: Sequence[Tensor], live: Tensor) -> Tensor:
+    return torch.where(live == 0, 0.0, torch.cat(tuple(losses)) * live)
 
 
 def _normalised(row_weights: Tensor, dtype: torch.dtype, z_loss: float) -> tuple[Tensor, Tensor]:
@@ -138,7 +117,7 @@ def _normalised(row_weights: Tensor, dtype: torch.dtype, z_loss: float) -> tuple
 
 
 def _has_kernels(x: Tensor) -> bool:
-    return x.dtype in HALF_DTYPES and _target.of_device(x.device).is_hopper
+    return x.dtype in HALF_DTYPES and _target.of_device(x.device).multiprocessors > 0
 
 
 def _chunk_rows(rows: int, row_bytes: float, budget: int, fewest: int) -> int:
@@ -168,79 +147,8 @@ def _plan(head: Head, pitch: int, dw: Tensor | None) -> tuple[int, bool]:
     return step, wide_sum
 
 
-def _fill(
-    padded: Tensor, head: Head, terms: Terms, row_weights: Tensor, with_sums: bool
-) -> tuple[list[Tensor], list[Tensor]]:
-    """Writes a chunk's gradient of the logits. Returns its rows' reductions, and its columns' sums if wanted.
-
-    Whole rows are stored faster, so the padding is computed on too. Whatever it holds, nothing reads the result.
-    """
-    x, weight, bias, ids = head
-    softcap, smoothed = terms.softcap, terms.smoothing > 0
-    stored = padded.view(torch.float16) if x.dtype in HALF_DTYPES else padded
-    arguments, outs = (ids, softcap, smoothed, stored.dtype), (stored[:, : len(weight)], *[None] * (3 + smoothed))
-    _, peak, *reduced = linear(x, weight, _keep_logits, *arguments, bias=bias, out_dtype=torch.float32, out=outs)
-
-    # Moving the logsumexp as rounding moved the largest logit keeps that one's probability exact, however large it is.
-    lse = reduced[0]
-    rounded_peak = (peak * _SHRINK).to(stored.dtype).float() / _SHRINK
-    offset = lse - _capped(peak, softcap) + _capped(rounded_peak, softcap)
-    growth = 1 + 2 * terms.z_loss * lse if terms.z_loss else None
-    spread = terms.smoothing / len(weight) if smoothed else None
-    row_terms = (offset, growth, row_weights, ids.int())
-    _, *sums = _pointwise(
-        _logit_gradients,
-        (stored, *row_terms, 1 - terms.smoothing, spread, softcap, x.dtype, with_sums),
-        (padded, *[None] * with_sums),
-    )
-    return reduced, sums
-
-
 def _product(a: Tensor, b: Tensor, unit: Tensor, earlier: Tensor | None, out: Tensor) -> None:
     matmul(a, b, _accumulated, unit, earlier, out.dtype, out_dtype=torch.float32, out=out)
-
-
-def _capped(logits: Tensor, softcap: float | None) -> Tensor:
-    return logits if softcap is None else softcap * torch.tanh(logits / softcap)
-
-
-def _reductions(acc: Tensor, ids: Tensor, softcap: float | None, with_sum: bool) -> tuple[Tensor, ...]:
-    logits = _capped(acc, softcap)
-    found = logits.logsumexp(-1, keepdim=True), logits.gather(-1, ids)
-    return (*found, logits.sum(-1, keepdim=True)) if with_sum else found
-
-
-def _keep_logits(
-    acc: Tensor, ids: Tensor, softcap: float | None, with_sum: bool, dtype: torch.dtype
-) -> tuple[Tensor, ...]:
-    return (acc * _SHRINK).to(dtype), acc.amax(-1, keepdim=True), *_reductions(acc, ids, softcap, with_sum)
-
-
-def _logit_gradients(
-    _: Tensor,
-    stored: Tensor,
-    offset: Tensor,
-    growth: Tensor | None,
-    row_weights: Tensor,
-    ids: Tensor,
-    confidence: float,
-    spread: float | None,
-    softcap: float | None,
-    dtype: torch.dtype,
-    with_sums: bool,
-) -> tuple[Tensor, ...]:
-    logits = _capped(stored.float() * (1 / _SHRINK), softcap)
-    d = torch.exp(logits - offset)
-    if growth is not None:
-        d = d * growth
-    columns = torch.arange(stored.shape[-1], dtype=torch.int32, device=stored.device)
-    d = torch.where(columns == ids, d - confidence, d)
-    if spread is not None:
-        d = d - spread
-    if softcap is not None:
-        d = d * (1 - (logits / softcap).square())
-    d = d * row_weights
-    return (d.to(dtype), d.sum(0)) if with_sums else (d.to(dtype),)
 
 
 def _accumulated(acc: Tensor, unit: Tensor, earlier: Tensor | None, dtype: torch.dtype) -> Tensor:
@@ -251,20 +159,5 @@ def _scaled(_: Tensor, tensor: Tensor, factor: Tensor, dtype: torch.dtype) -> Te
     return (tensor.float() * factor).to(dtype)
 
 
-# A program, its numbers and its constants.
-_programs: Bounded[tuple[Program, Sequence[bool | int | float], Sequence[Tensor]]] = Bounded()
-
-
-def _pointwise(function: Callable[..., Any], args: tuple[Any, ...], outs: Sequence[Tensor | None]) -> list[Tensor]:
-    """Runs an epilogue that does not read `acc`, as one kernel over the elements of `args[0]`."""
-    shape, device = tuple(args[0].shape), args[0].device
-    reads, tensors = captures.read(function, args)
-    assert reads is not None, captures.doubt(function, args)
-    key = (reads, device, *((tensor.shape, tensor.dtype) for tensor in tensors))
-    if (known := _programs.get(key)) is None:
-        found = trace(function, args, tensors, shape, torch.float32, device)
-        known = _programs.remember(key, (found.program, found.numbers, found.inputs[len(tensors) :]))
-    program, numbers, constants = known
-    inputs = [*tensors, *constants]
-    work = Work(program, (), inputs, device, Settings(batch_invariant=state.on), outs)
-    return _run.runner(work)((), inputs, numbers, outs)
+def _rescaled(_: Tensor, tensor: Tensor, factor: Tensor, changes: Tensor, dtype: torch.dtype) -> Tensor:
+    return _scaled(_, tensor, torch.where(changes, factor, 1.0), dtype)

@@ -30,6 +30,7 @@ class Settings(NamedTuple):
     config: tuple[tuple[str, Any], ...] = ()
     fast_math: bool = False
     batch_invariant: bool = False  # nothing that orders a sum may depend on the number of rows
+    only_if: int | None = None  # the slot of a 0-d bool. Where it is false, the outputs may be left as they are
 
 
 class Work(NamedTuple):
@@ -89,7 +90,8 @@ def prepare(work: Work, target: Target) -> Prepared:
     if backend == "triton":
         chosen = triton_choose.choose(TritonTask(*fields, tf32_allowed(), writes_out), pinned)
         return Prepared(problem, planned, backend, why, writes_out=writes_out, triton=chosen)
-    task = Task(*fields)
+    flags = (i for i in planned.loaded if nodes[i].kind == "input" and nodes[i].args[0] == settings.only_if)
+    task = Task(*fields, only_if=next(flags, None))
     return Prepared(problem, planned, backend, why, task, choose.choose(task, pinned), writes_out)
 
 

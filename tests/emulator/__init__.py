@@ -46,7 +46,10 @@ def as_hopper(multiprocessors=4, seed=0):
 
         def __call__(self, addresses, numbers):
             source = self.source
-            maps = b"".join(encode(described, addresses[described.tensor]) for described in source.arguments.maps)
+            maps = b"".join(
+                encode(described, addresses[described.tensor] * described.is_used)
+                for described in source.arguments.maps
+            )
             changing = struct.pack(f"<{source.arguments.tensors}Q{source.arguments.number_bytes}s", *addresses, numbers)
             launches.append(source)
             run(

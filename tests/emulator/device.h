@@ -41,6 +41,7 @@ template <class A, class B> constexpr auto min(A a, B b) { return a < b ? a : b;
 template <class A, class B> constexpr auto max(A a, B b) { return a > b ? a : b; }
 
 void __syncwarp(u32 mask = ~0u), __syncthreads();
+u32 __ballot_sync(u32 mask, bool vote);
 
 template <class T>
 T __shfl_sync(u32 mask, T value, int source, int width = 32) {
@@ -89,6 +90,5 @@ template <int Count> void grow_registers() {}
 inline void admit_next_kernel() {}
 void prefetch_box(const TensorMap&, auto...) {}
 inline void prefetch_map(const TensorMap&) {}
-inline void prefetch_to_l2(const void*) {}
 inline void pin(float&) {}
 inline float copy_here(float value) { return value; }

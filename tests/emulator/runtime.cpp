@@ -184,6 +184,10 @@ void commit_products() { self->products.emplace_back(); }
 bool elected() { return converge("elect.sync"), lane() == 0; }
 
 void __syncwarp(u32 mask) { converge("__syncwarp", 0, mask); }
+u32 __ballot_sync(u32 mask, bool vote) {
+  const u64* votes = converge("vote.sync", u64(vote) << lane(), mask);
+  return std::accumulate(votes, votes + 32, 0u);
+}
 void __syncthreads() { meet(self->block->named[0], self->block->live, true, "__syncthreads"); }
 void sync_cluster() { meet(cluster, live_in_cluster(), true, "the cluster barrier"); }
 void sync_threads(int barrier, int threads) { meet_at_named(barrier, threads, true); }

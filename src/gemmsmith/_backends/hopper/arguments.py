@@ -22,6 +22,7 @@ class TensorMap:
     sizes: tuple[int, ...]
     strides: tuple[int, ...]  # of all axes but the first
     box: tuple[int, ...]
+    is_used: bool = True  # or else it only holds its place, and is given no address
 
     @property
     def on_cache_lines(self) -> bool:

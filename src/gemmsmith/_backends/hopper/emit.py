@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import torch
 
@@ -76,6 +76,7 @@ def _epilogue_constants(task: Task, config: Config, staging: Staging) -> list[di
         {"RINGS_AT": staging.rings_at, "RING_BYTES": staging.ring_bytes},
         {"VECTORS_AT": staging.vectors_at, "VECTOR_BYTES": staging.vector_bytes},
         {"EXCHANGE_AT": staging.exchange_at, "EXCHANGE_BYTES": staging.exchange_bytes},
+        {"ONLY_IF": -1 if task.only_if is None else len(operands.sides) + list(task.layouts).index(task.only_if)},
         {"WATCHDOG": os.environ.get("GEMMSMITH_WATCHDOG") == "1"},
     ]
 
@@ -117,7 +118,7 @@ def _shape(task: Task, config: Config, dealt: Schedule) -> tuple[int, ...]:
     batched = sum(bool(stride) << bit for bit, stride in enumerate(strides))
     depths = task.depth, sum(math.ceil(pair.k / config.block_k) for pair in problem.pairs[:1])
     order = (down, across, min(config.band, down))
-    jobs = (dealt.jobs, dealt.unsplit, dealt.splits, dealt.divided, dealt.prefetched)
+    jobs = (dealt.jobs, dealt.unsplit, dealt.splits, dealt.divided, dealt.helpers, dealt.prefetched)
     return problem.m, *depths, operands.columns.run, *order, operands.batch[1], batched, *jobs
 
 
@@ -134,4 +135,8 @@ def _operand_maps(task: Task, config: Config) -> list[TensorMap]:
         sides_of_box = (config.block_k, box) if operand.k_major else (box, config.block_k // sharing)
         strides = (2 * operand.pitch, *(stride for _, stride in batch))
         maps.append(TensorMap(tensor, 0, 2, (*sizes, *(size for size, _ in batch)), strides, (*sides_of_box, 1, 1)))
+        if tensor % 2:
+            a, left = maps[-2], task.problem.m % maps[-2].box[1] * operands.a.k_major
+            maps[-2] = replace(a, is_used=not left or task.problem.m > left)
+            maps.append(replace(a, box=(a.box[0], left or 1, 1, 1), is_used=left > 0))
     return maps

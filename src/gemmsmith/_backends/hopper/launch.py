@@ -96,6 +96,7 @@ class Launch:
         self._maps = [
             (described.tensor, described.offset, driver.CUtensorMap(_ptr=start + place * MAP_BYTES))
             for place, described in enumerate(arguments.maps)
+            if described.is_used
         ]
         self._addresses: Sequence[int] = [0] * arguments.tensors
         self._parameter = ctypes.c_void_p(start)

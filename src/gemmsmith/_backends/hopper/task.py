@@ -40,6 +40,7 @@ class Task:
     layouts: Mapping[int, Layout]  # of each node that is loaded or stored
     fast_math: bool
     batch_invariant: bool = False
+    only_if: int | None = None  # a loaded node, one bool: where it is false, the first kernel ends at once
 
     @cached_property
     def operands(self) -> Operands:

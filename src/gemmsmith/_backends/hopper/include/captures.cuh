@@ -5,7 +5,6 @@
 // What a capture may do, in the order that it happens. Each kind hides those that it needs.
 struct Capture {
   DEVICE void start(const auto& p, Tile tile, const Thread& thread) {}  // before the tile's products
-  DEVICE void prefetch(const auto& p, Step step, const Thread& thread) {}  // during them, for steps too far off to request
   DEVICE void stage(const Thread& thread) {}  // after them
   DEVICE void request(const auto& p, Step step, const Thread& thread) {}  // LOAD_STEPS steps ahead
   DEVICE void request_bulk(const auto& p, Step step, const Thread& thread) {}  // the same, by one lane
@@ -60,11 +59,6 @@ template <class Place, int At>
 struct Staged : Capture, Window<Place> {
   DEVICE static u32 buffer(Step step, const Thread& thread) {
     return LOADS_AT + (thread.warp * LOAD_STEPS + step.number % LOAD_STEPS) * LOAD_BYTES + At;
-  }
-
-  DEVICE void prefetch(const auto& p, Step step, const Thread& thread) {
-    const int group = step.group + thread.lane / 16 * STEP_GROUPS / 2;
-    prefetch_to_l2(nearest_row<Place>(p, step.batch, step.row + thread.lane % 16) + nearest_column<Place>(p, group));
   }
 
   DEVICE void fetch(const auto& p, Step step, const Thread& thread) { this->read(buffer(step, thread), thread.lane); }

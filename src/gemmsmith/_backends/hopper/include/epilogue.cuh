@@ -4,6 +4,9 @@
 #include "fold.cuh"
 #include "store.cuh"
 
+// A kernel may depend on a flag that an earlier one has computed.
+DEVICE bool is_wanted(const auto& p) { return ONLY_IF < 0 || *static_cast<const bool*>(p.tensors[max(ONLY_IF, 0)]); }
+
 // The accumulators of one span.
 using Parts = float[SPAN][PARTS][ELEMENTS];
 
@@ -47,16 +50,13 @@ DEVICE void start_epilogue(Epilogue& epilogue, const auto& p, Tile tile, const T
 // Captures are fetched a step to each stage of the main loop. All at once, from every block, they would starve it.
 template <class Epilogue>
 DEVICE void look_ahead(Epilogue& epilogue, const auto& p, Tile tile, const Thread& thread, int number) {
-  if constexpr (LOAD_BYTES > 0) {
-    if (number < LOAD_STEPS) request_step(epilogue, p, tile, thread, number);
-    else if (number < STEPS) epilogue.captures([&](auto& capture) { capture.prefetch(p, Step(tile, thread, number), thread); });
-  }
+  if (LOAD_BYTES > 0 && number < LOAD_STEPS) request_step(epilogue, p, tile, thread, number);
 }
 
 template <class Epilogue>
 DEVICE void finish_epilogue(Epilogue& epilogue, const auto& p, Tile tile, Thread& thread, int looked_ahead, auto select) {
 #pragma unroll 1
-  for (int number = looked_ahead; LOAD_BYTES > 0 && number < STEPS; ++number) look_ahead(epilogue, p, tile, thread, number);
+  for (int number = looked_ahead; LOAD_BYTES > 0 && number < LOAD_STEPS; ++number) look_ahead(epilogue, p, tile, thread, number);
   if constexpr (VECTOR_BYTES > 0) {
     if (!PINGPONG) sync_consumer(thread.consumer());  // the last tile's vectors are read; taking a turn says that too
     epilogue.captures([&](auto& capture) { capture.stage(thread); });

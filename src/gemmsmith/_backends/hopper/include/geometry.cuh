@@ -23,6 +23,7 @@ struct Shape {
   u32 batched;  // two bits for each operand, set unless it is broadcast along the inner, or the outer, batch
   u32 jobs, unsplit;  // the first `unsplit` jobs are a cluster of tiles each, and the rest a share of one's sum
   u32 splits, divided;  // the first `divided` stages are divided equally, and the last share takes any others too
+  u32 helpers;  // the shares that each add up a slice of the others, for the last
   int prefetched;  // stages
 };
 

@@ -6,14 +6,14 @@
 #include "split.cuh"
 
 template <class Operands, class Schedule>
-DEVICE void produce(const TensorMap* maps, Schedule schedule) {
+DEVICE void produce(const auto& params, Schedule schedule) {
+  const TensorMap* maps = params.maps;
   // Device memory would idle while the previous kernel ends and this one starts.
-  const Tile first = schedule.tile();
-#pragma unroll 1
-  for (int k = schedule.start(), end = k + min(schedule.depth(), schedule.shape.prefetched); k < end; ++k)
-    Operands::prefetch(maps, schedule.shape, first, k);
+  const int start = schedule.start();
+  Operands::prefetch(maps, schedule.shape, schedule.tile(), start, start + min(schedule.depth(), schedule.shape.prefetched));
   await_previous_kernel();
   if (RESIDENT == 1) admit_next_kernel();
+  if (!is_wanted(params)) return;
 
   Ring ring;
   for (; !schedule.done(); schedule.advance()) {
@@ -21,7 +21,7 @@ DEVICE void produce(const TensorMap* maps, Schedule schedule) {
 #pragma unroll 1
     for (int k = schedule.start(), end = k + schedule.depth(); k < end; ++k, ring.advance()) {
       ring.await_empty();
-      expect_bytes(Ring::full(ring.stage), Operands::BYTES);
+      expect_bytes(Ring::full(ring.stage), Operands::bytes(schedule.shape, tile));
       Operands::load(maps, schedule.shape, tile, k, ring.buffer(), Ring::full(ring.stage));
     }
   }
@@ -76,12 +76,13 @@ DEVICE void consume(const Params& params, Schedule schedule, Thread thread) {
     ring.skip(schedule.depth());
     schedule.advance();
   };
+  init_epilogue(thread);
+  await_previous_kernel();
+  if (!is_wanted(params)) return;
   if (PINGPONG && thread.consumer() == 1) {
     Turns::hand_over(1);
     pass_tile();
   }
-  init_epilogue(thread);
-  await_previous_kernel();
   typename Operands::Accumulator acc;
   while (!schedule.done()) {
     const Tile tile = schedule.tile();
@@ -116,7 +117,7 @@ DEVICE void run_product(const Params& params) {
 
   if (warp < 4) {
     shrink_registers<24>();
-    if (warp == 0 && elected()) produce<Operands>(params.maps, Schedule{params.shape});
+    if (warp == 0 && elected()) produce<Operands>(params, Schedule{params.shape});
   } else {
     grow_registers<CONSUMER_REGISTERS>();
     consume<Operands, Epilogue>(params, Schedule{params.shape}, Thread{warp - 4, int(threadIdx.x % 32)});

@@ -10,6 +10,7 @@ DEVICE void run_pointwise(const Params& params) {
   init_epilogue(thread);
   await_previous_kernel();
   admit_next_kernel();
+  if (!is_wanted(params)) return;
   Epilogue epilogue;
   start_epilogue(epilogue, params, tile, thread);
   finish_epilogue(epilogue, params, tile, thread, 0, [](int, Parts&) {});

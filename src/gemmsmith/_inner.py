@@ -1,0 +1,46 @@
+"""Runs the library's own epilogues, which may do what a user's cannot: have no product, or be skipped by the device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemmsmith import _run
+from gemmsmith._bounded import Bounded
+from gemmsmith._epilogue import captures
+from gemmsmith._epilogue.trace import trace
+from gemmsmith._invariance import state
+from gemmsmith._ir import Program
+from gemmsmith._prepare import Settings, Work
+
+# A program, its numbers and its constants.
+_programs: Bounded[tuple[Program, Sequence[bool | int | float], Sequence[Tensor]]] = Bounded()
+
+
+def run(
+    function: Callable[..., Any],
+    *args: Any,
+    operands: Sequence[Tensor] = (),
+    outs: Sequence[Tensor | None] = (),
+    only_if: Tensor | None = None,
+) -> list[Tensor]:
+    """`function(a @ b, *args)` with an fp32 `acc`. With no operands it must not read `acc`, which is shaped as `args[0]`.
+
+    `only_if` is a 0-d bool among `args` that the function reads. Where it is false, the results may be left unwritten.
+    """
+    shape = (len(operands[0]), operands[1].shape[1]) if operands else tuple(args[0].shape)
+    device = args[0].device
+    reads, tensors = captures.read(function, args)
+    assert reads is not None, captures.doubt(function, args)
+    key = (reads, shape, device, *((tensor.shape, tensor.dtype) for tensor in tensors))
+    if (known := _programs.get(key)) is None:
+        found = trace(function, args, tensors, shape, torch.float32, device)
+        known = _programs.remember(key, (found.program, found.numbers, found.inputs[len(tensors) :]))
+    program, numbers, constants = known
+    inputs = [*tensors, *constants]
+    slot = next((slot for slot, tensor in enumerate(tensors) if tensor is only_if), None)
+    work = Work(program, operands, inputs, device, Settings(batch_invariant=state.on, only_if=slot), outs)
+    return _run.runner(work)(operands, inputs, numbers, outs)
