@@ -66,11 +66,11 @@ void copy_16_bytes(u32 to, const void* from, int bytes);
 void store_matrix(u32 to, const u32 (&pairs)[4]), load_matrix(u32 from, u32 (&pairs)[4]);
 
 template <bool Multicast>
-void load_box(u32 to, const TensorMap& map, u32 barrier, auto... at) {
+void load_box(u32 to, const TensorMap& map, u32 barrier, u64 policy, auto... at) {
   emulator::load_box(to, map, barrier, {sizeof...(at), {int(at)...}}, Multicast ? 3 : 0);
 }
 
-void load_window(u32 to, const TensorMap& map, u32 barrier, auto... at) { load_box<false>(to, map, barrier, at...); }
+void load_window(u32 to, const TensorMap& map, u32 barrier, auto... at) { load_box<false>(to, map, barrier, 0, at...); }
 
 void store_box(const TensorMap& map, u32 from, auto... at) { emulator::store_box(map, from, {sizeof...(at), {int(at)...}}); }
 
@@ -87,6 +87,7 @@ template <int Pending> void await_products() { emulator::await_products(Pending)
 // These change only speed, or the compiler's choices.
 template <int Count> void shrink_registers() {}
 template <int Count> void grow_registers() {}
+inline u64 cache_policy(bool) { return 0; }
 inline void admit_next_kernel() {}
 void prefetch_box(const TensorMap&, auto...) {}
 inline void prefetch_map(const TensorMap&) {}

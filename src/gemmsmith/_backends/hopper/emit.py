@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 from dataclasses import asdict, replace
@@ -117,9 +118,21 @@ def _shape(task: Task, config: Config, dealt: Schedule) -> tuple[int, ...]:
     strides = [stride for side in operands.sides for stride in side.batch_strides[::-1]]
     batched = sum(bool(stride) << bit for bit, stride in enumerate(strides))
     depths = task.depth, sum(math.ceil(pair.k / config.block_k) for pair in problem.pairs[:1])
-    order = (down, across, min(config.band, down))
-    jobs = (dealt.jobs, dealt.unsplit, dealt.splits, dealt.divided, dealt.helpers, dealt.prefetched)
-    return problem.m, *depths, operands.columns.run, *order, operands.batch[1], batched, *jobs
+    band = min(config.band, down)
+    order = map(divisor, (down * across, band * across, band, down % band or band, operands.batch[1]))
+    read_once = down == 1 and all(stride or size == 1 for size, stride in zip(operands.batch, operands.b.batch_strides, strict=True)) if problem.pairs else False
+    shares = (*divisor(dealt.splits), *divmod(dealt.divided, dealt.splits), dealt.helpers)
+    return (
+        *(problem.m, *depths, operands.columns.run, down, across),
+        *itertools.chain(*order),
+        *(batched, read_once, dealt.jobs, dealt.unsplit, *shares, dealt.prefetched),
+    )
+
+
+def divisor(value: int) -> tuple[int, int, int]:
+    """The fields of a `Divisor`: a multiplier of 33 bits, less its leading one, and a shift."""
+    shift = (value - 1).bit_length()
+    return value, (1 << 32 + shift) // value + 1 - (1 << 32), shift
 
 
 def _operand_maps(task: Task, config: Config) -> list[TensorMap]:

@@ -13,16 +13,26 @@ constexpr int SLAB_STEPS = TILE_GROUPS / STEP_GROUPS;
 constexpr int STEPS = SLABS * SLAB_STEPS;
 constexpr int ELEMENTS = STEP_GROUPS / 2;
 
+// A division takes 150 cycles, and a short kernel would spend a tenth of its time on them. This is exact below 2^31.
+struct Divisor {
+  u32 value, multiplier, shift;
+
+  DEVICE u32 quotient(u32 n) const { return (u32(u64(n) * multiplier >> 32) + n) >> shift; }
+  DEVICE u32 remainder(u32 n) const { return n - quotient(n) * value; }
+};
+
 struct Shape {
   int rows;  // of one product of the batch
   int depth, first_depth;  // in stages: of all pairs of operands, and of the first
   int run;  // how many neighbouring columns belong to one part
   u32 down, across;  // clusters of tiles in one product
-  u32 band;
-  u32 inner_batch;
+  Divisor in_product, in_band, band, last_band;  // how many of those each holds, and the heights of bands
+  Divisor inner_batch;
   u32 batched;  // two bits for each operand, set unless it is broadcast along the inner, or the outer, batch
+  u32 b_is_read_once;
   u32 jobs, unsplit;  // the first `unsplit` jobs are a cluster of tiles each, and the rest a share of one's sum
-  u32 splits, divided;  // the first `divided` stages are divided equally, and the last share takes any others too
+  Divisor splits;
+  u32 share_depth, deeper_shares;  // the first few shares take one stage more, and the last takes what is left
   u32 helpers;  // the shares that each add up a slice of the others, for the last
   int prefetched;  // stages
 };
@@ -34,10 +44,10 @@ struct Tile {
 // Clusters run down a band before they move sideways, so that those in flight share operands in L2. Bands go left and
 // right in turn, so that each starts on the columns of B that were used last.
 DEVICE Tile locate_tile(const Shape& shape, u32 index, u32 rank) {
-  const u32 batch = index / (shape.down * shape.across), within = index % (shape.down * shape.across);
-  const u32 band = within / (shape.band * shape.across), top = band * shape.band;
-  const u32 height = min(shape.band, shape.down - top), rest = within - top * shape.across;
-  const u32 down = top + rest % height, across = band % 2 ? shape.across - 1 - rest / height : rest / height;
+  const u32 batch = shape.in_product.quotient(index), within = shape.in_product.remainder(index);
+  const u32 band = shape.in_band.quotient(within), rest = shape.in_band.remainder(within), top = band * shape.band.value;
+  const u32 steps = top + shape.band.value > shape.down ? shape.last_band.quotient(rest) : shape.band.quotient(rest);
+  const u32 down = top + rest - steps * min(shape.band.value, shape.down - top), across = band % 2 ? shape.across - 1 - steps : steps;
   return {int(batch), int(down * CLUSTER_M + rank % CLUSTER_M) * BLOCK_M, int(across * CLUSTER_N + rank / CLUSTER_M) * TILE_GROUPS};
 }
 

@@ -7,22 +7,21 @@
 
 template <class Operands, class Schedule>
 DEVICE void produce(const auto& params, Schedule schedule) {
-  const TensorMap* maps = params.maps;
+  using Loader = typename Operands::Loader;
   // Device memory would idle while the previous kernel ends and this one starts.
   const int start = schedule.start();
-  Operands::prefetch(maps, schedule.shape, schedule.tile(), start, start + min(schedule.depth(), schedule.shape.prefetched));
+  Loader{params.maps, params.shape, schedule.tile()}.prefetch(start, start + min(schedule.depth(), params.shape.prefetched));
   await_previous_kernel();
   if (RESIDENT == 1) admit_next_kernel();
   if (!is_wanted(params)) return;
 
   Ring ring;
   for (; !schedule.done(); schedule.advance()) {
-    const Tile tile = schedule.tile();
+    const Loader loader{params.maps, params.shape, schedule.tile()};
 #pragma unroll 1
     for (int k = schedule.start(), end = k + schedule.depth(); k < end; ++k, ring.advance()) {
       ring.await_empty();
-      expect_bytes(Ring::full(ring.stage), Operands::bytes(schedule.shape, tile));
-      Operands::load(maps, schedule.shape, tile, k, ring.buffer(), Ring::full(ring.stage));
+      loader.load(k, ring.buffer(), Ring::full(ring.stage));
     }
   }
   if (RESIDENT > 1) admit_next_kernel();  // it fits beside this one, and its prefetches must not come before these loads
@@ -109,9 +108,12 @@ DEVICE void consume(const Params& params, Schedule schedule, Thread thread) {
 template <class Operands, class Schedule, class Epilogue, class Params>
 DEVICE void run_product(const Params& params) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // tells ptxas that all lanes agree
-  if (threadIdx.x < STAGES) Ring::init(threadIdx.x);
-  if (warp == 1 && elected())
-    for (const TensorMap& map : params.maps) prefetch_map(map);
+  if (warp == 0) {
+    if (elected())
+      for (const TensorMap& map : params.maps) prefetch_map(map);
+  } else if (elected()) {
+    for (int stage = warp - 1; stage < STAGES; stage += 4 * CONSUMERS + 3) Ring::init(stage);  // lanes would take turns
+  }
   __syncthreads();
   if (CLUSTER > 1) sync_cluster();
 

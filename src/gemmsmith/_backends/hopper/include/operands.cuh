@@ -10,17 +10,20 @@ struct Operand {
   static constexpr int BYTES = Size * 128;
   static constexpr int UNROLLED = 6;  // the corners of more boxes would not fit in the producer's registers
 
+  // Where K-major, the first line that this block loads.
+  DEVICE static int first() { return Shared ? blockIdx.x % 2 * Size / 2 : 0; }
+
   // Calls `visit` with each box's offset in the stage, and its corner in the tensor.
   DEVICE static void boxes(auto place, int k, auto visit) {
-    const int half = Shared ? blockIdx.x % 2 : 0;
     if constexpr (KMajor) {
       constexpr int MINE = Shared ? Size / 2 : Size;
 #pragma unroll(MINE / Box <= UNROLLED ? UNROLLED : 1)
       for (int box = 0; box < MINE; box += Box) {
-        const int at = half * MINE + box;
+        const int at = first() + box;
         visit(at * 128, k, place(at));
       }
     } else {
+      const int half = Shared ? blockIdx.x % 2 : 0;
 #pragma unroll(Size / Box <= UNROLLED ? UNROLLED : 1)
       for (int at = 0; at < Size; at += Box) visit(at * 128 + half * 64 * Box, place(at), k + half * 32);
     }
@@ -42,43 +45,57 @@ struct HalfOperands {
   using B = Operand<B_K_MAJOR, BLOCK_N, B_BOX, CLUSTER_M == 2>;
   using Accumulator = float[SLABS][BLOCK_N / 2];
 
-  // The copy engine takes 9 cycles to fill a row that is out of bounds, and 1 to load one. So rows past the last of A are
-  // not asked for: a second map has a box that ends with them. What a stage holds in their place is never used.
-  DEVICE static u32 bytes(const Shape& shape, Tile tile) {
-    return B::BYTES + (A_K_MAJOR ? min(max(shape.rows - tile.row, 0), BLOCK_M) * 128 : A::BYTES);
-  }
+  // One tile's requests. With narrow tiles the producer has 100 cycles a stage, so what can be is worked out once.
+  struct Loader {
+    const TensorMap* maps;  // for each pair in turn: A's, B's, and one for the last rows of A
+    const Shape& shape;
+    Tile tile;
+    struct Side { const TensorMap* map; u32 inner, outer; };
+    Side a = side(0), b = side(1), c = side(2), d = side(3);
+    u64 a_policy = cache_policy(false), b_policy = cache_policy(shape.b_is_read_once);
+    // The copy engine takes 9 cycles to fill a row that is out of bounds, and 1 to load one. So rows past the last of A
+    // are not asked for: the third map's box ends with them. What a stage holds in their place is never used.
+    u32 bytes = B::BYTES + (A_K_MAJOR ? min(max(shape.rows - tile.row, 0), BLOCK_M) * 128 : A::BYTES);
 
-  // `maps` are A's, B's and that second one, for each pair in turn. The second pair's stages follow the first's.
-  template <bool OfA, bool OfB>
-  DEVICE static void boxes(const TensorMap* maps, const Shape& shape, Tile tile, int stage_k, auto visit) {
-    const int pair = PAIRS > 1 && stage_k >= shape.first_depth, k = (stage_k - pair * shape.first_depth) * BLOCK_K;
-    const u32 inner = tile.batch % shape.inner_batch, outer = tile.batch / shape.inner_batch, batched = shape.batched >> 4 * pair;
-    if (OfA)
-      A::boxes([&](int at) { return tile.row + at; }, k, [&](u32 to, int x, int y) {
-        const TensorMap& map = maps[3 * pair + (A_K_MAJOR && y + A_BOX > shape.rows ? 2 : 0)];
-        if (!A_K_MAJOR || y < shape.rows) visit(to, CLUSTER_N == 2, map, x, y, batched & 1 ? inner : 0, batched & 2 ? outer : 0);
+    DEVICE Side side(int operand) const {
+      const bool is_last = operand % 2 == 0 && A_K_MAJOR && tile.row + A::first() + A_BOX > shape.rows;
+      const u32 inner = shape.batched >> 2 * operand & 1, outer = shape.batched >> 2 * operand & 2;
+      return {&maps[operand / 2 * 3 + (is_last ? 2 : operand % 2)], inner ? shape.inner_batch.remainder(tile.batch) : 0,
+              outer ? shape.inner_batch.quotient(tile.batch) : 0};
+    }
+
+    // The second pair's stages follow the first's.
+    template <bool OfA, bool OfB>
+    DEVICE void boxes(int stage, auto visit) const {
+      const int pair = PAIRS > 1 && stage >= shape.first_depth, k = (stage - pair * shape.first_depth) * BLOCK_K;
+      const Side left = pair ? c : a, right = pair ? d : b;
+      if (OfB)
+        B::boxes([&](int at) { return b_column(shape, tile.group, at); }, k, [&](u32 to, int x, int y) {
+          visit(A::BYTES + to, CLUSTER_M == 2, *right.map, b_policy, x, y, right.inner, right.outer);
+        });
+      if (OfA)
+        A::boxes([&](int at) { return tile.row + at; }, k, [&](u32 to, int x, int y) {
+          if (!A_K_MAJOR || CLUSTER == 1 || y < shape.rows) visit(to, CLUSTER_N == 2, *left.map, a_policy, x, y, left.inner, left.outer);
+        });
+    }
+
+    DEVICE void load(int stage, u32 buffer, u32 barrier) const {
+      expect_bytes(barrier, bytes);
+      boxes<true, true>(stage, [&](u32 to, bool for_both, const TensorMap& map, auto... policy_and_corner) {
+        if (for_both) load_box<true>(buffer + to, map, barrier, policy_and_corner...);
+        else load_box<false>(buffer + to, map, barrier, policy_and_corner...);
       });
-    if (OfB)
-      B::boxes([&](int at) { return b_column(shape, tile.group, at); }, k, [&](u32 to, int x, int y) {
-        visit(A::BYTES + to, CLUSTER_M == 2, maps[3 * pair + 1], x, y, batched & 4 ? inner : 0, batched & 8 ? outer : 0);
-      });
-  }
+    }
 
-  DEVICE static void load(const TensorMap* maps, const Shape& shape, Tile tile, int k, u32 buffer, u32 barrier) {
-    boxes<true, true>(maps, shape, tile, k, [&](u32 to, bool for_both, const TensorMap& map, auto... corner) {
-      if (for_both) load_box<true>(buffer + to, map, barrier, corner...);
-      else load_box<false>(buffer + to, map, barrier, corner...);
-    });
-  }
-
-  // Many requests for a line that is still on its way are slow, so the tiles that share an operand take its stages in turn.
-  DEVICE static void prefetch(const TensorMap* maps, const Shape& shape, Tile tile, int start, int end) {
-    const auto visit = [](u32 to, bool, const TensorMap& map, auto... corner) { prefetch_box(map, corner...); };
+    // Many requests for a line that is still on its way are slow, so tiles that share an operand take its stages in turn.
+    DEVICE void prefetch(int start, int end) const {
+      const auto visit = [](u32, bool, const TensorMap& map, auto... policy_and_corner) { prefetch_box(map, policy_and_corner...); };
 #pragma unroll 1
-    for (int k = start + tile.group / (TILE_GROUPS * CLUSTER_N); k < end; k += shape.across) boxes<true, false>(maps, shape, tile, k, visit);
+      for (int k = start + tile.group / (TILE_GROUPS * CLUSTER_N); k < end; k += shape.across) boxes<true, false>(k, visit);
 #pragma unroll 1
-    for (int k = start + tile.row / (BLOCK_M * CLUSTER_M); k < end; k += shape.down) boxes<false, true>(maps, shape, tile, k, visit);
-  }
+      for (int k = start + tile.row / (BLOCK_M * CLUSTER_M); k < end; k += shape.down) boxes<false, true>(k, visit);
+    }
+  };
 
   // Starts one stage's products, for the rows from `first_row`. A tile's first one overwrites the accumulator.
   DEVICE static void multiply(Accumulator& acc, u32 buffer, int first_row, bool first_stage) {

@@ -79,22 +79,32 @@ DEVICE u64 load_acquire(const u64* from) {
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
+// What is read only once should leave L2 first.
+DEVICE u64 cache_policy(bool is_read_once) {
+  u64 first, normal;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0; createpolicy.fractional.L2::evict_normal.b64 %1;" : "=l"(first), "=l"(normal));
+  return is_read_once ? first : normal;
+}
+
 // With `Multicast`, the box lands in both blocks of the cluster, and counts on the barrier of each.
 template <bool Multicast>
-DEVICE void load_box(u32 to, const TensorMap& map, u32 barrier, int x, int y, int z, int w) {
+DEVICE void load_box(u32 to, const TensorMap& map, u32 barrier, u64 policy, int x, int y, int z, int w) {
   if constexpr (Multicast)
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-                 " [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
-                 ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z), "r"(w), "h"(u16(3))
-                 : "memory");
+                 ".L2::cache_hint [%0], [%1, {%3, %4, %5, %6}], [%2], %7, %8;"
+                 ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z), "r"(w),
+                 "h"(u16(3)), "l"(policy) : "memory");
   else
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];"
-                 ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
+    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".L2::cache_hint [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
+                 ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z), "r"(w),
+                 "l"(policy) : "memory");
 }
 
 // L2 is coherent, so this is safe even while an earlier kernel still writes the tensor.
-DEVICE void prefetch_box(const TensorMap& map, int x, int y, int z, int w) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map), "r"(x), "r"(y), "r"(z), "r"(w));
+DEVICE void prefetch_box(const TensorMap& map, u64 policy, int x, int y, int z, int w) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;"
+               ::"l"(&map), "r"(x), "r"(y), "r"(z), "r"(w), "l"(policy));
 }
 
 DEVICE void load_window(u32 to, const TensorMap& map, u32 barrier, int x, int y, int z) {

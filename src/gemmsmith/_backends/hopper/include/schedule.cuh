@@ -11,13 +11,13 @@ struct DenseSchedule {
   DEVICE void advance() { index += gridDim.x / CLUSTER; }
 
   DEVICE bool is_split() const { return SPLIT && index >= shape.unsplit; }
-  DEVICE u32 split_tile() const { return (index - shape.unsplit) / shape.splits; }
-  DEVICE u32 share() const { return (index - shape.unsplit) % shape.splits; }
+  DEVICE u32 split_tile() const { return shape.splits.quotient(index - shape.unsplit); }
+  DEVICE u32 share() const { return shape.splits.remainder(index - shape.unsplit); }
   // The last share gathers the others, and runs the epilogue.
-  DEVICE bool finishes() const { return !is_split() || share() == shape.splits - 1; }
+  DEVICE bool finishes() const { return !is_split() || share() == shape.splits.value - 1; }
 
   DEVICE Tile tile() const { return locate_tile(shape, is_split() ? shape.unsplit + split_tile() : index, blockIdx.x % CLUSTER); }
-  DEVICE int start_of(u32 share) const { return share * (shape.divided / shape.splits) + min(share, shape.divided % shape.splits); }
+  DEVICE int start_of(u32 share) const { return share * shape.share_depth + min(share, shape.deeper_shares); }
   DEVICE int start() const { return is_split() ? start_of(share()) : 0; }
   DEVICE int depth() const { return (finishes() ? shape.depth : start_of(share() + 1)) - start(); }
 };

@@ -12,18 +12,24 @@ struct Shares {
   static constexpr int BYTES = 128 + FOURS * 32 * sizeof(Four);
   static constexpr int GIVEN = 0, HELPED = 1;
   static constexpr int PATIENCE = 128;  // in looks at a flag, of about half a microsecond
-  // A small tile's loads are too few to cover their own latency.
-  static constexpr int TOGETHER = FOURS <= 4 ? 4 : FOURS <= 8 ? 2 : 1;
+  // The loads in flight are as many as the registers allow: a run of one share's, or all of several shares'.
+  static constexpr int ROOM = (CONSUMER_REGISTERS - 4 * FOURS - 32) / 4;
+  static constexpr int RUN_FOURS = [] {
+    int run = ROOM < 1 ? 1 : ROOM < SLAB_FOURS ? ROOM : SLAB_FOURS;
+    while (SLAB_FOURS % run) --run;
+    return run;
+  }();
+  static constexpr int TOGETHER = ROOM < 2 * FOURS ? 1 : ROOM < 4 * FOURS ? 2 : 4;
 
   char* first;
-  u32 count, helpers;
-  int lane, rows_left;
+  u32 count, helpers, lane;
+  int rows_left;
 
   DEVICE Shares(void* workspace, const auto& schedule, Tile tile, const Thread& thread)
-      : count(schedule.shape.splits - 1), helpers(schedule.shape.helpers), lane(thread.lane) {
+      : count(schedule.shape.splits.value - 1), helpers(schedule.shape.helpers), lane(thread.lane) {
     const u32 warp = (schedule.split_tile() * CLUSTER + blockIdx.x % CLUSTER) * TILE_WARPS + thread.warp % TILE_WARPS;
     first = static_cast<char*>(workspace) + u64(warp) * count * BYTES;
-    rows_left = schedule.shape.rows - Step(tile, thread, 0).row - lane / 4;
+    rows_left = schedule.shape.rows - Step(tile, thread, 0).row - thread.lane / 4;
   }
 
   DEVICE u64* flag(u32 share, int which) const { return reinterpret_cast<u64*>(first + u64(share) * BYTES) + which; }
@@ -33,6 +39,13 @@ struct Shares {
   // The workspace is never zeroed. A raised flag holds 63 bits that no data does, and an answer. The last block lowers it.
   DEVICE static u64 mark(const u64* flag) { return 0x9e37'79b9'7f4a'7c14 ^ reinterpret_cast<u64>(flag); }
   DEVICE static bool is_raised(const u64* flag) { return (load_acquire(flag) ^ mark(flag)) < 2; }
+
+  // Of up to 64 shares. All lanes get one answer, which keeps the warp in step and its main loop in uniform registers.
+  DEVICE bool all_are_given() const {
+    const bool low = is_raised(flag(min(lane, count - 1), GIVEN));
+    const bool high = count <= 32 || is_raised(flag(min(lane + 32, count - 1), GIVEN));
+    return !__ballot_sync(~0u, !low || !high);
+  }
 
   DEVICE void raise(u64* flag, bool answer) const {
     __syncwarp();
@@ -53,11 +66,10 @@ struct Shares {
   DEVICE void help(u32 helper) const {
     int looks = 0;
 #pragma unroll 1
-    for (u32 share = lane; share < count; share += 32)
-      while (looks < PATIENCE && !is_raised(flag(share, GIVEN))) ++looks;
-    const bool all_given = !__ballot_sync(~0u, looks == PATIENCE);
+    while (looks < PATIENCE && !all_are_given()) ++looks;
+    const bool all_given = looks < PATIENCE;
     __syncwarp();
-    if (all_given) add_slice<16>(helper);
+    if (all_given) add_slice<ROOM < 1 ? 1 : ROOM < 32 ? ROOM : 32>(helper);
     raise(flag(helper, HELPED), all_given);
   }
 
@@ -65,43 +77,48 @@ struct Shares {
   template <int InFlight>
   DEVICE void add_slice(u32 helper) const {
 #pragma unroll 1
-    for (int i = helper; i < FOURS && is_inside(i); i += helpers) {
+    for (int i = helper; i < FOURS; i += helpers) {
       Four total = {};
 #pragma unroll 1
-      for (u32 share = 0; share < count; share += InFlight)
-#pragma unroll
-        for (int next = 0; next < InFlight; ++next) add(total.values, share + next, count, i);
-      four(0, i) = total;
+      for (u32 share = 0; share < count; share += InFlight) add<InFlight, 1>(total.values, share, is_inside(i) ? count : 0, i);
+      if (is_inside(i)) four(0, i) = total;
     }
   }
 
-  // It loads even past the last share, since a branch would keep loads from overlapping.
-  DEVICE void add(float* sums, u32 share, u32 shares, int i) const {
-    const Four given = four(min(share, shares - 1), i);
+  // Adds `Fours` of each of `Count` shares, or of as many as there are before `end`.
+  template <int Count, int Fours>
+  DEVICE void add(float* sums, u32 share, u32 end, int first_four) const {
+    Four given[Count * Fours] = {};
 #pragma unroll
-    for (int j = 0; j < 4; ++j) sums[j] = share < shares ? sums[j] + given.values[j] : sums[j];
+    for (int i = 0; i < Count * Fours; ++i)
+      if (share + i / Fours < end) given[i] = four(share + i / Fours, first_four + i % Fours);
+    __syncwarp();  // or the compiler would wait for each load before it starts the next
+#pragma unroll
+    for (int i = 0; i < Count * Fours * 4; ++i) sums[i % (Fours * 4)] += given[i / 4].values[i % 4];
   }
 
   DEVICE void gather(float (&acc)[SLABS][BLOCK_N / 2]) const {
-#pragma unroll 1
-    for (u32 share = lane; share < count; share += 32) await([&] { return is_raised(flag(share, GIVEN)); });
-    if (lane < helpers) await([&] { return is_raised(flag(lane, HELPED)); });
-    const u32 gave_up = __ballot_sync(~0u, lane < helpers && *flag(lane, HELPED) == mark(flag(lane, HELPED)));
+    await([&] { return all_are_given(); });
+    u32 gave_up = 0;
+    if (helpers) {
+      const u64* mine = flag(min(lane, helpers - 1), HELPED);
+      u64 answer;
+      await([&] { return !__ballot_sync(~0u, (answer = load_acquire(mine) ^ mark(mine)) > 1); });
+      gave_up = __ballot_sync(~0u, !answer);
+    }
     __syncwarp();
-#pragma unroll 1
-    for (u32 share = lane; share < count; share += 32) *flag(share, GIVEN) = *flag(share, HELPED) = 0;
+#pragma unroll
+    for (u32 share = 0; share < 64; share += 32)
+      if (share + lane < count) *flag(share + lane, GIVEN) = *flag(share + lane, HELPED) = 0;
 #pragma unroll 1
     for (u32 helper = 0; gave_up && helper < helpers; ++helper)
       if (gave_up >> helper & 1) add_slice<1>(helper);
 
     const u32 shares = helpers ? 1 : count;
-#pragma unroll
-    for (int slab = 0; slab < SLABS; ++slab)
 #pragma unroll 1
-      for (u32 share = 0; share < shares && is_inside(slab * SLAB_FOURS); share += TOGETHER)
+    for (u32 share = 0; share < shares; share += TOGETHER)
 #pragma unroll
-        for (int i = 0; i < TOGETHER * SLAB_FOURS; ++i)
-          add(&acc[slab][i % SLAB_FOURS * 4], share + i / SLAB_FOURS, shares, slab * SLAB_FOURS + i % SLAB_FOURS);
-    __syncwarp();
+      for (int i = 0; i < FOURS; i += RUN_FOURS)
+        add<TOGETHER, RUN_FOURS>(&acc[i / SLAB_FOURS][i % SLAB_FOURS * 4], share, is_inside(i) ? shares : 0, i);
   }
 };
