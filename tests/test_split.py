@@ -26,10 +26,10 @@ EPILOGUES = {
     "head norm": (head_norm, lambda m, n: []),
 }
 CASES = [
-    (1, "gelu", dict(block_m=16, block_n=32, resident=2)),
-    (7, "squares", dict(block_m=16, block_n=16, split_k=3, resident=2)),
-    (16, "swiglu", dict(block_m=16, block_n=64, cluster_n=2, split_k=2)),
-    (29, "rope", dict(block_m=32, block_n=64, split_k=4, resident=2)),
+    (1, "gelu", dict(block_m=64, pingpong=False, block_n=32, resident=2)),
+    (7, "squares", dict(block_m=64, pingpong=False, block_n=16, split_k=3, resident=2)),
+    (16, "swiglu", dict(block_m=64, pingpong=False, block_n=64, cluster_n=2, split_k=2)),
+    (29, "rope", dict(block_m=64, block_n=64, split_k=4, resident=2)),
     (70, "head norm", dict(block_m=64, block_n=96, pingpong=False, cluster_m=2, split_k=2)),
     (130, "squares", dict(block_m=128, block_n=64, pingpong=False, split_k=3, resident=2)),
     (300, "squares", dict(block_m=128, block_n=128, pingpong=True, cluster_m=1, cluster_n=1, split_k=2)),
@@ -60,11 +60,11 @@ def test_many_shares_are_added_up_in_slices(rows):
 
 def test_a_share_may_cross_from_one_pair_to_the_next(hopper):
     a, b, c, d = (hopper.randn(*shape) for shape in ((2, 20, 200), (2, 200, 40), (2, 20, 136), (2, 136, 40)))
-    got = gs.mm_plus_mm(a, b, c, d, backend="hopper", config={"block_m": 32, "block_n": 48, "split_k": 2})
+    got = gs.mm_plus_mm(a, b, c, d, backend="hopper", config={"block_m": 64, "block_n": 48, "split_k": 2})
     assert_close(got, a.double() @ b.double() + c.double() @ d.double())
 
 
-@pytest.mark.parametrize("config", [None, {"split_k": 8}, {"block_m": 16, "block_n": 16, "split_k": 40}], ids=str)
+@pytest.mark.parametrize("config", [None, {"split_k": 8}, {"block_m": 64, "block_n": 16, "split_k": 40}], ids=str)
 def test_a_shared_sum_is_repeatable_on_several_streams_and_in_graphs(gpu, config):
     inputs = [gpu.operands(16, 512, 8192) for _ in range(6)]
     options = {"config": config, "out_dtype": torch.float32}

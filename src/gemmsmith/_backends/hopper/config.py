@@ -38,7 +38,7 @@ class Config:
 
     @property
     def consumer_rows(self) -> int:
-        return self.block_m if self.pingpong else max(self.block_m // 2, 64)
+        return self.block_m if self.pingpong else self.block_m // self.consumers
 
     @property
     def launch_registers(self) -> int:
@@ -61,7 +61,7 @@ class Config:
 
 # The values of each field that some kernel can take, and why.
 CHOICES: dict[str, tuple[range | tuple[int, ...], str]] = {
-    "block_m": ((16, 32, 64, 128, 192, 256), "16, 32, or up to 256 in the tensor cores' steps of 64"),
+    "block_m": ((64, 128, 192, 256), "64, 128, 192 or 256, as the tensor cores take 64 rows at a time"),
     "block_n": (range(16, 257, 16), "a multiple of 16, up to the tensor cores' limit of 256"),
     "pingpong": ((False, True), "True or False"),
     "cluster_m": ((1, 2), "1 or 2, as blocks share loads in pairs"),
@@ -87,10 +87,6 @@ def conflict(config: Config, task: Task) -> str | None:
             return f"block_n={config.block_n} would cut through a reduction over {fold.groups * parts} columns"
         if fold.rows > 64 and (config.block_m, config.pingpong) != (128, False):
             return f"a reduction over {fold.rows} rows needs block_m=128 and pingpong=False"
-    if config.block_m < 64 and (
-        task.problem.m > config.block_m or config.pingpong or config.cluster_m > 1 or not task.operands.a.k_major
-    ):
-        return f"block_m={config.block_m} needs that many dense rows at most, pingpong=False and cluster_m=1"
     if config.consumer_rows % 64:
         return f"block_m={config.block_m} needs pingpong=True: two warpgroups cannot each take whole slabs of 64 rows"
     if config.accumulators > config.registers - SPARE_REGISTERS:

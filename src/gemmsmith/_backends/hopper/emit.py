@@ -20,6 +20,7 @@ from gemmsmith._backends.hopper.task import Task
 from gemmsmith._problem import ALIGNMENT
 
 EPILOGUE_HEADERS = "types math ptx address geometry window captures store combiners fold epilogue"
+STAGGER = 2
 
 
 def emit(task: Task, config: Config, staging: Staging, buffers: dict[int, Buffer]) -> Source:
@@ -89,6 +90,7 @@ def _product_constants(task: Task, config: Config, staging: Staging, workspace: 
         {"A_K_MAJOR": task.operands.a.k_major, "B_K_MAJOR": task.operands.b.k_major},
         {"STAGES": config.stages, "STAGE_BYTES": config.stage_bytes, "BARRIERS_AT": staging.barriers_at},
         {"RESIDENT": config.resident, "CONSUMER_REGISTERS": config.registers, "WORKSPACE": workspace},
+        {"STAGGER": min(STAGGER, config.stages - 1) * (config.consumers == 2 and not config.pingpong)},
         {"SPLIT": config.split_k > 1},
     ]
 
@@ -120,12 +122,11 @@ def _shape(task: Task, config: Config, dealt: Schedule) -> tuple[int, ...]:
     depths = task.depth, sum(math.ceil(pair.k / config.block_k) for pair in problem.pairs[:1])
     band = min(config.band, down)
     order = map(divisor, (down * across, band * across, band, down % band or band, operands.batch[1]))
-    read_once = down == 1 and all(stride or size == 1 for size, stride in zip(operands.batch, operands.b.batch_strides, strict=True)) if problem.pairs else False
     shares = (*divisor(dealt.splits), *divmod(dealt.divided, dealt.splits), dealt.helpers)
     return (
         *(problem.m, *depths, operands.columns.run, down, across),
         *itertools.chain(*order),
-        *(batched, read_once, dealt.jobs, dealt.unsplit, *shares, dealt.prefetched),
+        *(batched, dealt.read_once, dealt.jobs, dealt.unsplit, *shares, dealt.prefetched),
     )
 
 

@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from gemmsmith._backends.hopper.config import Config, clusters
+from gemmsmith._backends.hopper.operands import Operand
 from gemmsmith._backends.hopper.task import Task
 
-LEAD = 0
-PREFETCHED_BYTES = 48 << 10  # by each block
+LEAD_CYCLES = 4096  # the last share of a sum works this much longer, while the others are on their way to it
+HELPED_BYTES = 6 << 16  # of shares, which the last block reads in the time that a round of helpers takes
+READ_ONCE_BYTES = 8 << 20  # a smaller operand is worth keeping in L2 for whatever reads it next
+# By each block: what device memory delivers between two kernels where that is the bound, and otherwise a first stage.
+STREAM_PREFETCH_BYTES, PREFETCH_BYTES = 48 << 10, 16 << 10
 MAX_PREFETCHED = 32  # stages
-HELPED_BYTES = 5 << 16  # of shares, which the last block reads in the time that a round of helpers takes
 
 
 @dataclass(frozen=True)
 class Schedule:
     """A job is one cluster's tiles, or one share of their sums."""
 
-    unsplit: int  # clusters of tiles
-    split: int
-    splits: int
     clusters: int  # of blocks
-    divided: int  # stages
-    helpers: int
-    prefetched: int  # stages
+    unsplit: int  # clusters of tiles
+    split: int = 0
+    splits: int = 1
+    divided: int = 0  # the stages that are shared equally
+    helpers: int = 0
+    prefetched: int = 0  # stages
+    read_once: int = 0  # a bit for A, and one for B
 
     @property
     def jobs(self) -> int:
@@ -32,24 +35,40 @@ class Schedule:
 
 
 def schedule(config: Config, task: Task) -> Schedule:
-    tiles = math.prod(clusters(config, task)) * task.problem.batches
+    down, across = clusters(config, task)
+    tiles = down * across * task.problem.batches
     if not task.problem.pairs:
-        return Schedule(tiles, 0, 1, tiles, 0, 0, 0)
+        return Schedule(tiles, tiles)
     room = task.target.multiprocessors // config.cluster
     split = tiles if config.split_all else tiles % room
     splits = min(config.split_k, task.depth, room if config.split_all else room // max(split, 1))
     split *= splits > 1
     # The shares of a tile must fall in one wave, so that its last block waits for none with a higher number.
     blocks = min(tiles + split * (splits - 1), room // splits * splits if config.split_all else room)
-    divided = max(task.depth - LEAD, splits)
-    rows = min(config.block_m, task.problem.m)
-    helpers = (
-        min(splits - 1, config.accumulators // 4, 32) if (splits - 2) * rows * config.block_n * 4 > HELPED_BYTES else 0
+
+    # Under batch invariance, the order of a sum follows from the config and the depth alone.
+    rows = config.block_m if task.batch_invariant else min(config.block_m, task.problem.m)
+    is_helped = (splits - 2) * rows * config.block_n * 4 > HELPED_BYTES
+    helpers = min(splits - 1, config.accumulators // 4, 32) if is_helped else 0
+    lead = 0 if is_helped else min(LEAD_CYCLES // max(config.block_m * config.block_n // 32, 512), task.depth // 4)
+
+    # Two blocks that read the same lines at the same time count as one reader.
+    readers = 2 if tiles <= room else 1
+    a, b = (
+        _is_streamed(task, x) and count <= readers for x, count in ((task.operands.a, across), (task.operands.b, down))
     )
-    down, across = clusters(config, task)
     own_bytes = 128 * (rows / config.cluster_n / across + config.block_n / config.cluster_m / down)
-    prefetched = min(round(PREFETCHED_BYTES / own_bytes), MAX_PREFETCHED)
-    return Schedule(tiles - split, split, splits, blocks, divided, helpers, prefetched)
+    prefetched = min(round((STREAM_PREFETCH_BYTES if a or b else PREFETCH_BYTES) / own_bytes), MAX_PREFETCHED)
+    return Schedule(
+        blocks, tiles - split, split, splits, max(task.depth - lead, splits), helpers, prefetched, a + 2 * b
+    )
+
+
+def _is_streamed(task: Task, operand: Operand) -> bool:
+    is_broadcast = any(
+        size > 1 and not stride for size, stride in zip(task.operands.batch, operand.batch_strides, strict=True)
+    )
+    return not is_broadcast and 2 * operand.size * operand.k * task.problem.batches >= READ_ONCE_BYTES
 
 
 def workspace_bytes(config: Config, dealt: Schedule) -> int:

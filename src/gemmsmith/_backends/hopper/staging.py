@@ -12,7 +12,6 @@ from gemmsmith._backends.hopper.task import Task
 from gemmsmith._epilogue.scalar import CARRIER
 
 SHARED_BYTES = {1: 227 * 1024, 2: 113 * 1024}  # for each block, by how many are resident
-SLAB_BYTES = 64 * 128
 UNROLLED_INSTRUCTIONS = 4096  # past this an epilogue loops, to keep its code and its compile time small
 MAX_LOAD_STEPS = 8
 MAX_SPAN = 16
@@ -103,8 +102,7 @@ def _least(config: Config, task: Task, width: int) -> Staging:
         step_groups=width,
         span=together // width,
         unroll=task.instructions * config.accumulators / task.plan.columns.parts <= UNROLLED_INSTRUCTIONS,
-        stores_at=config.stages * config.stage_bytes
-        + max(SLAB_BYTES - config.stage_bytes, 0),  # wgmma reads a whole slab
+        stores_at=config.stages * config.stage_bytes,
         store_slots=1,
         store_bytes=_aligned_room(slots, width),
         load_steps=together // width,

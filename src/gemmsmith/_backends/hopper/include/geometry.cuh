@@ -5,8 +5,7 @@
 // The PARTS columns of acc that meet in the epilogue are a *group*. With no gate, a group is a column.
 constexpr int TILE_GROUPS = BLOCK_N / PARTS;
 constexpr int CLUSTER = CLUSTER_M * CLUSTER_N;
-// The rows of one consumer warpgroup, in *slabs* of 64: one wgmma each. A tile under 64 rows high holds the whole
-// product, so whatever the rest of its slab is made of lies past the last row.
+// The rows of one consumer warpgroup, in *slabs* of 64: one wgmma each.
 constexpr int SLABS = CONSUMER_ROWS / 64;
 // A warp's epilogue takes *steps* of 16 rows by STEP_GROUPS groups. Reductions join SPAN steps in a *span*.
 constexpr int SLAB_STEPS = TILE_GROUPS / STEP_GROUPS;
@@ -29,7 +28,7 @@ struct Shape {
   Divisor in_product, in_band, band, last_band;  // how many of those each holds, and the heights of bands
   Divisor inner_batch;
   u32 batched;  // two bits for each operand, set unless it is broadcast along the inner, or the outer, batch
-  u32 b_is_read_once;
+  u32 read_once;  // a bit for A, and one for B
   u32 jobs, unsplit;  // the first `unsplit` jobs are a cluster of tiles each, and the rest a share of one's sum
   Divisor splits;
   u32 share_depth, deeper_shares;  // the first few shares take one stage more, and the last takes what is left

@@ -37,6 +37,7 @@ DEVICE void accumulate(typename Operands::Accumulator& acc, Ring& ring, int dept
   Turns::take(thread.consumer());
 #pragma unroll 1
   for (int k = 0; k < depth; ++k, ring.advance()) {
+    Turns::fall_behind(thread.consumer(), k, depth);
     ring.await_full();
     Operands::multiply(acc, ring.buffer(), thread.consumer_row(), k == 0);
     meanwhile(k);
@@ -44,7 +45,7 @@ DEVICE void accumulate(typename Operands::Accumulator& acc, Ring& ring, int dept
     if (k > 0) Ring::release(previous, thread.lane);
     previous = ring.stage;
   }
-  Turns::hand_over(thread.consumer());
+  Turns::hand_over(thread.consumer(), depth);
   await_products<0>();
 #pragma unroll
   for (int i = 0; i < SLABS * BLOCK_N / 2; ++i) pin(acc[i / (BLOCK_N / 2)][i % (BLOCK_N / 2)]);
@@ -79,7 +80,7 @@ DEVICE void consume(const Params& params, Schedule schedule, Thread thread) {
   await_previous_kernel();
   if (!is_wanted(params)) return;
   if (PINGPONG && thread.consumer() == 1) {
-    Turns::hand_over(1);
+    Turns::hand_over(1, 0);
     pass_tile();
   }
   typename Operands::Accumulator acc;
@@ -89,8 +90,9 @@ DEVICE void consume(const Params& params, Schedule schedule, Thread thread) {
     start_epilogue(epilogue, params, tile, thread);
     const int depth = schedule.depth();
     const bool finishes = schedule.finishes();
+    const int pace = depth >= 4 * LOAD_STEPS ? 2 : 0, turn = thread.warp % 4 >> 2 - pace;  // in a long sum, warps take turns
     accumulate<Operands>(acc, ring, depth, thread, [&](int k) {
-      if (finishes) look_ahead(epilogue, params, tile, thread, k);
+      if (finishes && (k & (1 << pace) - 1) == turn) look_ahead(epilogue, params, tile, thread, k >> pace);
     });
     if (schedule.is_split()) {
       const Shares shares(params.tensors[WORKSPACE], schedule, tile, thread);

@@ -52,7 +52,7 @@ struct HalfOperands {
     Tile tile;
     struct Side { const TensorMap* map; u32 inner, outer; };
     Side a = side(0), b = side(1), c = side(2), d = side(3);
-    u64 a_policy = cache_policy(false), b_policy = cache_policy(shape.b_is_read_once);
+    u64 a_policy = cache_policy(shape.read_once & 1), b_policy = cache_policy(shape.read_once & 2);
     // The copy engine takes 9 cycles to fill a row that is out of bounds, and 1 to load one. So rows past the last of A
     // are not asked for: the third map's box ends with them. What a stage holds in their place is never used.
     u32 bytes = B::BYTES + (A_K_MAJOR ? min(max(shape.rows - tile.row, 0), BLOCK_M) * 128 : A::BYTES);

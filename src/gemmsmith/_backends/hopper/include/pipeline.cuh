@@ -36,12 +36,21 @@ struct Ring {
 };
 
 // Under ping-pong the two consumers take turns at the tensor cores, so that each one's epilogue hides behind the other.
+// Where they share a tile, the first runs ahead through its last STAGGER stages, which hides a part of each epilogue.
 struct Turns {
+  // In a shorter sum the first consumer could be a whole tile ahead, and signal twice.
+  DEVICE static bool is_staggered(int depth) { return STAGGER > 0 && depth >= STAGES; }
+
+  DEVICE static void fall_behind(int consumer, int k, int depth) {
+    if (is_staggered(depth) && consumer == 1 && k == depth - STAGGER) sync_threads(TURN_BARRIERS, 256);
+  }
+
   DEVICE static void take(int consumer) {
     if (PINGPONG) sync_threads(TURN_BARRIERS + consumer, 256);
   }
 
-  DEVICE static void hand_over(int consumer) {
+  DEVICE static void hand_over(int consumer, int depth) {
     if (PINGPONG) signal_threads(TURN_BARRIERS + 1 - consumer, 256);
+    else if (is_staggered(depth) && consumer == 0) signal_threads(TURN_BARRIERS, 256);
   }
 };

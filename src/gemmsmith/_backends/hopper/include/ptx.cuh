@@ -79,11 +79,12 @@ DEVICE u64 load_acquire(const u64* from) {
 
 DEVICE void prefetch_map(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory"); }
 
-// What is read only once should leave L2 first.
+// What is read only once should leave L2 first. All else gets the encoding of no hint at all, which createpolicy cannot
+// make: its evict_normal costs up to 40% where many blocks read the same lines.
 DEVICE u64 cache_policy(bool is_read_once) {
-  u64 first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0; createpolicy.fractional.L2::evict_normal.b64 %1;" : "=l"(first), "=l"(normal));
-  return is_read_once ? first : normal;
+  u64 first;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  return is_read_once ? first : 1ull << 60;
 }
 
 // With `Multicast`, the box lands in both blocks of the cluster, and counts on the barrier of each.
