@@ -64,9 +64,7 @@ def check_epilogue(machine, epilogue, n, k, dtype=torch.bfloat16):
 
 
 @pytest.mark.parametrize("name", FUSED)
-def test_a_row_has_the_same_bits_in_any_batch(machine, name, request):
-    if (machine.backend, machine.device.type, name) == ("hopper", "cpu", "reductions"):
-        request.applymarker(pytest.mark.xfail(strict=True, reason="the tiles depend on the number of rows"))
+def test_a_row_has_the_same_bits_in_any_batch(machine, name):
     check_epilogue(machine, FUSED[name], 304, 520)
 
 

@@ -26,12 +26,12 @@ EPILOGUES = {
     "head norm": (head_norm, lambda m, n: []),
 }
 CASES = [
-    (1, "gelu", dict(block_m=64, pingpong=False, block_n=32, resident=2)),
-    (7, "squares", dict(block_m=64, pingpong=False, block_n=16, split_k=3, resident=2)),
+    (1, "gelu", dict(block_m=64, pingpong=False, block_n=32)),
+    (7, "squares", dict(block_m=64, pingpong=False, block_n=16, split_k=3)),
     (16, "swiglu", dict(block_m=64, pingpong=False, block_n=64, cluster_n=2, split_k=2)),
-    (29, "rope", dict(block_m=64, block_n=64, split_k=4, resident=2)),
+    (29, "rope", dict(block_m=64, block_n=64, split_k=4)),
     (70, "head norm", dict(block_m=64, block_n=96, pingpong=False, cluster_m=2, split_k=2)),
-    (130, "squares", dict(block_m=128, block_n=64, pingpong=False, split_k=3, resident=2)),
+    (130, "squares", dict(block_m=128, block_n=64, pingpong=False, split_k=3)),
     (300, "squares", dict(block_m=128, block_n=128, pingpong=True, cluster_m=1, cluster_n=1, split_k=2)),
     (300, "gelu", dict(block_m=128, block_n=128, pingpong=True, cluster_m=1, cluster_n=1, split_k=4, split_all=False)),
     (300, "swiglu", dict(block_m=128, block_n=256, pingpong=False, cluster_m=1, split_k=2, split_all=False)),

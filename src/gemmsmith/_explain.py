@@ -11,7 +11,8 @@ from torch import Tensor
 
 from gemmsmith import _outs, _target
 from gemmsmith._autograd import backward_settings, wanted_operands
-from gemmsmith._backends.hopper.choose import Candidate, Choice
+from gemmsmith._backends.hopper.choose import Choice
+from gemmsmith._backends.hopper.rank import Candidate
 from gemmsmith._backends.hopper.task import Task
 from gemmsmith._backends.triton import describe as triton
 from gemmsmith._call import autocast, backward_options, needs_gradient, traced, traced_with_backward, untraced, work_of
@@ -354,26 +355,26 @@ def _traffic(task: Task) -> Iterator[str]:
 
 def _describe(candidate: Candidate) -> str:
     config = candidate.config
-    schedule = "ping-pong" if config.pingpong else "cooperative"
+    schedule = "ping-pong" if config.pingpong else "cooperative" if config.consumers > 1 else "one consumer"
     cluster = f"{config.cluster_m}x{config.cluster_n}"
-    return f"{config.block_m}x{config.block_n} {schedule}, cluster {cluster}, {config.stages} stages"
+    split = f", split {config.split_k}" if config.split_k > 1 else ""
+    return f"{config.block_m}x{config.block_n} {schedule}, cluster {cluster}, {config.stages} stages{split}"
 
 
 def _candidates(choice: Choice) -> list[str]:
-    lines = [f"{'config':48}{'tiles':>8}{'waves':>7}{'estimate':>13}  bound by"]
-    for candidate in choice.candidates[:SHOWN_CANDIDATES]:
-        guess = candidate.estimate
-        lines.append(
-            f"{_describe(candidate):48}{guess.tiles:8}{guess.waves:7}{guess.microseconds:10.1f} us  {guess.bound}"
-        )
-    if len(choice.candidates) > SHOWN_CANDIDATES:
-        lines.append(f"and {len(choice.candidates) - SHOWN_CANDIDATES} slower ones")
+    candidates = choice.candidates
+    lines = [f"{'config':56}{'tiles':>8}{'waves':>7}{'estimate':>13}  bound by"]
+    for one in candidates[:SHOWN_CANDIDATES]:
+        lines.append(f"{_describe(one):56}{one.tiles:8}{one.waves:7}{one.microseconds:10.1f} us  {one.bound}")
+    if len(candidates) > SHOWN_CANDIDATES:
+        lines.append(f"and {len(candidates) - SHOWN_CANDIDATES} slower ones")
     return lines
 
 
 def _selection(choice: Choice, checked: Request) -> Iterator[str]:
     pinned = checked.options.config
-    among = f"of those that meet config={dict(pinned)}" if pinned else "of all candidates"
+    among = "of the few that serve every row count" if choice.ranking and choice.ranking.uses_menu else "of all"
+    among += f" with config={dict(pinned)}" if pinned else ""
     yield f"Chosen: {_describe(choice.chosen)}. The cost model gives it the least time {among}."
     for candidate in choice.spilled:
         yield f"Passed over, as it ran out of registers: {_describe(candidate)}."

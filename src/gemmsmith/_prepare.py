@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith._backends.hopper import choose
+from gemmsmith._backends.hopper.config import check_fields
 from gemmsmith._backends.hopper.task import Task
 from gemmsmith._backends.triton import choose as triton_choose
 from gemmsmith._backends.triton import config as triton_config
@@ -140,11 +141,11 @@ def _size_obstacle(problem: Problem) -> str | None:
 def _pinned(config: dict[str, Any], backend: str, asked: str | None) -> dict[str, Any]:
     """The fields that bind `backend`. A call that names none may run on any card, so Hopper's own are ignored."""
     if backend == "triton" and asked is None:
-        choose.check_fields({name: value for name, value in config.items() if name not in triton_config.CHOICES})
+        check_fields({name: value for name, value in config.items() if name not in triton_config.CHOICES})
         config = {name: value for name, value in config.items() if name in triton_config.CHOICES}
     fault = triton_config.field_fault(config)
     if backend == "triton" and fault:
         raise ValueError(fault)
     if backend == "hopper" or fault:
-        choose.check_fields(config)
+        check_fields(config)
     return config

@@ -64,7 +64,7 @@ class Traffic:
     writes: tuple[Access, ...]
 
     def bulk_batches(self) -> list[list[Access]]:
-        """The outputs that share a slot. The swizzle wants each window aligned to its size, so the largest come first."""
+        """The outputs that share a slot. The swizzle wants each window aligned to its size: largest first."""
         batches: list[list[Access]] = []
         for access in sorted((a for a in self.writes if a.path == "BulkOutput"), key=lambda a: -a.group_bytes):
             if not batches or sum(a.group_bytes for a in (*batches[-1], access)) > SLOT_BYTES:

@@ -45,7 +45,8 @@ class Addresses:
         lines, (chosen,) = statements([lookup.ids], self._spell_id, [lookup.ids.dtype], fast_math=False)
         computed = " ".join(line for line in lines if not line.startswith("//"))
         size, stride = map(self.arguments.distance, (lookup.size, lookup.stride))
-        return f"{text} + table_row<{str(lookup.wraps).lower()}>([&] {{ {computed} return {chosen}; }}(), {size}) * {stride}"
+        chosen = f"[&] {{ {computed} return {chosen}; }}()"
+        return f"{text} + table_row<{str(lookup.wraps).lower()}>({chosen}, {size}) * {stride}"
 
     def column(self, address: Index, count: int) -> str:
         """Sizes within a row, such as a head's, are constants: they are divided by at every step."""

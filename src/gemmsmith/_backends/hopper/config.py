@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
+from gemmsmith._backends.hopper.demand import Demand
 from gemmsmith._backends.hopper.task import Task
 from gemmsmith._epilogue.reductions import Fold
 
-SPARE_REGISTERS = 32  # what a consumer thread needs beside its accumulators, at the least
+MAX_ACCUMULATORS = 208  # of a consumer thread's 240 registers
 MAX_STAGES = 16
 
 
@@ -25,8 +28,7 @@ class Config:
     band: int = 8
     block_k: int = 64
     split_k: int = 1
-    split_all: bool = True  # or else only the tiles of the last, partial wave
-    resident: int = 1  # the blocks that fit on a multiprocessor: with 2, the next kernel starts as this one ends
+    split_all: bool = False  # or else only the sums of the last, partial wave of tiles
 
     @property
     def cluster(self) -> int:
@@ -41,18 +43,13 @@ class Config:
         return self.block_m if self.pingpong else self.block_m // self.consumers
 
     @property
-    def launch_registers(self) -> int:
-        """Of each thread, at the start. They are granted in eights."""
-        return 512 // self.resident // (self.consumers + 1) // 8 * 8
-
-    @property
-    def registers(self) -> int:
-        """Of a consumer thread, once the producer has given up all but 24."""
-        return min((self.launch_registers * (self.consumers + 1) - 24) // self.consumers // 8 * 8, 240)
-
-    @property
     def accumulators(self) -> int:
         return self.consumer_rows * self.block_n // 128
+
+    @property
+    def stagger(self) -> int:
+        """The stages by which one consumer of a shared tile ends ahead of the other. It pays only in large tiles."""
+        return min(3, self.stages - 1) if self.consumers == 2 and not self.pingpong and self.accumulators >= 96 else 0
 
     @property
     def stage_bytes(self) -> int:
@@ -71,32 +68,37 @@ CHOICES: dict[str, tuple[range | tuple[int, ...], str]] = {
     "block_k": ((64,), "64, as a stage holds 128 bytes of each row"),
     "split_k": (range(1, 65), "from 1 to 64"),
     "split_all": ((False, True), "True or False"),
-    "resident": ((1, 2), "1 or 2"),
 }
 
 
-def conflict(config: Config, task: Task) -> str | None:
+def check_fields(pinned: Mapping[str, Any]) -> None:
+    for name, value in pinned.items():
+        if name not in CHOICES:
+            raise ValueError(f"config has no field {name!r}. The fields are {', '.join(CHOICES)}.")
+        allowed, why = CHOICES[name]
+        is_flag = allowed == (False, True)
+        if not isinstance(value, int) or (isinstance(value, bool) and not is_flag) or value not in allowed:
+            raise ValueError(f"config: {name}={value!r} is not possible. It must be {why}.")
+
+
+def conflict(config: Config, demand: Demand) -> str | None:
     """Why these fields, each of them valid, cannot go together."""
-    parts = task.plan.columns.parts
+    parts = demand.parts
     if config.cluster > 2:
         return "cluster_m and cluster_n cannot both be 2: larger clusters leave multiprocessors idle"
     if config.block_n % (16 * parts):
         return f"block_n must be a multiple of {16 * parts}: {parts} parts of acc meet, and each takes a multiple of 16"
-    for fold in task.folds:
+    for fold in demand.folds:
         if not fold.fits(config.block_n // parts):
             return f"block_n={config.block_n} would cut through a reduction over {fold.groups * parts} columns"
         if fold.rows > 64 and (config.block_m, config.pingpong) != (128, False):
             return f"a reduction over {fold.rows} rows needs block_m=128 and pingpong=False"
     if config.consumer_rows % 64:
         return f"block_m={config.block_m} needs pingpong=True: two warpgroups cannot each take whole slabs of 64 rows"
-    if config.accumulators > config.registers - SPARE_REGISTERS:
+    if config.accumulators > MAX_ACCUMULATORS:
         return (
             f"block_m={config.block_m} by block_n={config.block_n} with pingpong={config.pingpong} takes "
-            f"{config.accumulators} registers a thread, and {config.registers - SPARE_REGISTERS} can be spared"
-        )
-    if config.block_n // 2 > config.launch_registers - SPARE_REGISTERS:
-        return (
-            f"block_n={config.block_n} needs resident=1: one wgmma must fit in the registers that a thread starts with"
+            f"{config.accumulators} registers a thread, and {MAX_ACCUMULATORS} can be spared"
         )
     return None
 
@@ -105,17 +107,16 @@ def tile_groups(config: Config, task: Task) -> int:
     return config.block_n // task.plan.columns.parts
 
 
+def boxes(config: Config, demand: Demand) -> tuple[int, int]:
+    """How many rows of A, and columns of B, one request to the copy engine takes."""
+    strip = config.block_n if demand.interleaved else math.gcd(config.block_n // demand.parts, demand.repeating_run)
+    a = config.block_m // config.cluster_n if demand.a_k_major else 64
+    return a, math.gcd(strip, config.block_n // config.cluster_m if demand.b_k_major else 64)
+
+
 def fold_rows(fold: Fold) -> int:
     """A block that is a whole product high is padded to a power of two."""
     return 1 << (fold.rows - 1).bit_length()
-
-
-def boxes(config: Config, task: Task) -> tuple[int, int]:
-    """How many rows of A, and columns of B, one request to the copy engine takes."""
-    operands = task.operands
-    strip = config.block_n if operands.interleaved else math.gcd(tile_groups(config, task), operands.repeating_run)
-    a = config.block_m // config.cluster_n if operands.a.k_major else 64
-    return a, math.gcd(strip, config.block_n // config.cluster_m if operands.b.k_major else 64)
 
 
 def clusters(config: Config, task: Task) -> tuple[int, int]:

@@ -1,121 +1,253 @@
-"""Estimates a kernel's time from its shape and its epilogue's weight, with no timing.
+"""Estimates the times of many kernels at once, from their shapes and the epilogue's weight, with no timing.
 
-Costs are in cycles of a multiprocessor. The constants are a least-squares fit to timings of many configs on an H100.
+Costs are in nanoseconds. The constants are a least-squares fit, in logarithms, to timings on an H100 of about a
+hundred products of many shapes and epilogues, each with the configs that could be its best, replayed from CUDA graphs
+on cold inputs. Several stand for more than their names say, so they hold only together.
 """
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from gemmsmith._backends.hopper.config import Config, boxes, clusters, tile_groups
+import numpy as np
+from numpy import ceil, floor, maximum, minimum, where
+from numpy.typing import NDArray
+
+from gemmsmith._backends.hopper.config import Config, boxes
+from gemmsmith._backends.hopper.demand import Demand
+from gemmsmith._backends.hopper.schedule import HELPED_BYTES
 from gemmsmith._backends.hopper.staging import Staging, registers
 from gemmsmith._backends.hopper.task import Task
 
-CYCLES_PER_MICROSECOND = 1700
-LAUNCH = 3000.0
-# For each stage of the main loop. A line is 128 bytes of a row of A or a column of B.
-STAGE = 10.0
-REQUESTED_LINE = 1.5  # asked of L2 by this block, with every multiprocessor busy
-RECEIVED_LINE = 1.0  # landing here, whoever asked
-REQUEST = 10.0  # to the copy engine
-STRADDLING = 1.6  # how much more a line costs that is not one cache line
-LATENCY = 1200.0  # of a load, which the stages in flight must cover
-DRIFT = 0.1  # what blocks that share no B lose, as they fall out of step over a long sum
+Array = NDArray[np.float64]
+
+LAUNCH = 1020.0
+FIRST_STAGE = 3.13  # what a tile's lines add at the start, each
+CLUSTER_LAUNCH = 348.0
+# For each stage. A line is 128 bytes of a row of A or a column of B.
+CYCLE = 0.443  # of the tensor cores
+HEAT = 0.318  # what the clock loses with every multiprocessor busy
+OPERAND_READ = 0.374  # by wgmma, for each line
+STAGE = 6.19
+LONE_CONSUMER = 1.75
+RECEIVED_LINE = 0.692  # landing here, whoever asked
+REQUESTED_LINE = 0.0269  # asked of L2 by this block, with every multiprocessor busy
+CROWDED_LINE = 3.26  # on top of that, where other blocks ask for it too
+CLUSTERED_LINE = 3.98  # in place of that, where they are in other clusters
+SHARING = 0.418  # the power of their number by which either falls
+STRADDLING_LINE = 1.48  # on top, where it is not one cache line
+FILLED_LINE = 0.484  # past the last column
+REQUEST = 2.06  # to the copy engine
+LATENCY = 963.0  # of a load, which the stages in flight must cover
+CLUSTER_LATENCY = 62.0
+CAPTURE_LATENCY = 38.0  # for each byte of a group that the other consumer reads meanwhile
+DRIFT = 0.0526  # what blocks that share no loads lose, as they fall out of step over a long sum
 # For each epilogue of a warp.
-TILE = 300.0
-WINDOW = 150.0
-INSTRUCTION = 1.5  # by itself
-CONTENDED_INSTRUCTION = 3.0  # while the other consumer keeps the tensor cores busy
-SINGLE_SLOT = 50.0
-LATE_LOAD = 600.0
-MOVED_LINE = 4.0
-MEMORY = 1.1  # bytes moved, over the least
-BLEND = 6.0  # how sharply the larger of two costs hides the smaller
+TILE = 116.0
+WINDOW = 123.0
+INSTRUCTION = 0.91  # by itself
+CONTENDED_INSTRUCTION = 1.07  # while the other consumer keeps the tensor cores busy
+SPECIAL = 5.06
+LATE_LOAD = 157.0
+LATE_BYTE = 17.0
+MOVED_LINE = 3.33
+CONTENDED_LINE = 0.086  # what it takes from the main loop's loads
+INTERFERENCE = 0.0305  # the part of a hidden epilogue that shows
+# For a shared sum.
+HANDOVER = 1210.0
+GIVEN_LINE = 0.31
+GATHERED_LINE = 0.944
+GATHERING = 140.0  # for each round of loads
+HELPING = 2860.0
+# For the whole kernel.
+MEMORY = 0.884  # the time of the bytes moved, over the least
+NARROW_STREAM = 0.116  # what that loses in each multiprocessor that takes no part
+BLEND = 5.41  # how sharply the larger of two costs hides the smaller
+MEMORY_BLEND = 3.35
+HIDING_BLEND = 1.44
+# Not fitted: these keep a kernel from being chosen on a tie.
 SPILL = 1.3
+SHARING_CODE = 1.004
 
 
-@dataclass(frozen=True)
-class Estimate:
-    microseconds: float
-    tiles: int
-    waves: int
-    bound: str  # what takes most of the time
+class Sizes(NamedTuple):
+    """A product, as far as it bears on speed. Any field may be an array."""
+
+    m: int
+    groups: int
+    depth: int  # in stages
+    batches: int
+    a_straddles: bool
+    b_straddles: bool
+    multiprocessors: int
+    bytes_per_ns: float
+
+    @staticmethod
+    def of(task: Task) -> Sizes:
+        operands, target = task.operands, task.target
+        straddles = (operand.pitch % 64 > 0 for operand in (operands.a, operands.b))
+        sizes = (task.problem.m, operands.groups, task.depth, task.problem.batches)
+        return Sizes(*sizes, *straddles, target.multiprocessors, target.bytes_per_ns)  # type: ignore[call-arg]
 
 
-def band(config: Config, task: Task) -> int:
+class Kernels(NamedTuple):
+    """Each field has one row for each kernel."""
+
+    block_m: Array
+    block_n: Array
+    pingpong: Array
+    cluster_m: Array
+    cluster_n: Array
+    stages: Array
+    consumers: Array
+    accumulators: Array
+    a_box: Array
+    b_box: Array
+    step_groups: Array
+    load_steps: Array
+    unroll: Array
+    registers: Array
+
+    @staticmethod
+    def of(ways: Sequence[tuple[Config, Staging]], demand: Demand) -> Kernels:
+        rows = [
+            (
+                *(c.block_m, c.block_n, c.pingpong, c.cluster_m, c.cluster_n, c.stages),
+                *(c.consumers, c.accumulators, *boxes(c, demand)),
+                *(s.step_groups, s.load_steps, s.unroll, registers(c, demand, s)),
+            )
+            for c, s in ways
+        ]
+        return Kernels(*np.array(rows, dtype=float).T[:, :, None])
+
+    def some(self, rows: Sequence[int]) -> Kernels:
+        return Kernels(*(column[list(rows)] for column in self))
+
+
+class Estimates(NamedTuple):
+    nanoseconds: Array
+    splits: Array
+    band: Array
+    tiles: Array
+    waves: Array
+    bounds: dict[str, Array]  # the time that each resource would take by itself
+
+
+def estimate(k: Kernels, demand: Demand, sizes: Sizes, split_k: Array, split_all: bool) -> Estimates:
+    """Each kernel's time with each `split_k`. The jobs are dealt as `schedule` deals them."""
+    cluster, groups = k.cluster_m * k.cluster_n, k.block_n / demand.parts
+    down, across = ceil(sizes.m / (k.block_m * k.cluster_m)), ceil(sizes.groups / (groups * k.cluster_n))
+    count, room = down * across * sizes.batches, floor(sizes.multiprocessors / cluster)
+    whole = 0 * count if split_all else floor(count / room)
+    rest = count - whole * room
+    splits = minimum(minimum(split_k, sizes.depth), room if split_all else floor(room / maximum(rest, 1)))
+    last = ceil(rest / floor(room / splits))  # waves
+    rows = minimum(k.block_m, sizes.m)
+
+    band = _band(k, demand, sizes)
+    height = minimum(down, maximum(band, room / across))
+    sharers = (minimum(across, room / height), height)
+    filled = (across * groups * k.cluster_n - sizes.groups) * demand.parts / k.cluster_n
+    alone, contended = _epilogues(k, demand)
+    products = _products(k)
+
+    def wave(depth: Array | int, busy: Array | int) -> tuple[Array, Array, Array, Array]:
+        """A tile's time in mid-kernel and at the kernel's end, and its products' and its loads' own times."""
+        multiplying = depth * products * (1 + HEAT * busy)
+        loading = depth * _loads(k, demand, sizes, rows, sharers, busy, filled / where(whole, across, 1))
+        lines = rows * groups * (demand.read_bytes + demand.written_bytes) / 128 * busy
+        main, epilogue = _blend(multiplying, loading), _blend(alone, lines * MOVED_LINE)
+        beside = _blend(multiplying, loading + lines * CONTENDED_LINE)
+        hidden = _blend(beside, contended, sharpness=HIDING_BLEND) + INTERFERENCE * contended
+        return where(k.pingpong, hidden, main + epilogue), main + epilogue, multiplying, loading
+
+    steady, final, multiplying, loading = wave(sizes.depth, 1)
+    busy = minimum(rest * splits / room, 1)
+    last_steady, last_final, last_multiplying, last_loading = wave(sizes.depth / splits, busy)
+    sharing = where(splits > 1, _sharing(k, rows, splits), 0)
+    ends = where(last > 0, (last - 1) * last_steady + last_final + last * sharing, final - steady)
+
+    operand_bytes = 128 * sizes.depth * (sizes.m + sizes.groups * demand.parts)
+    moved = sizes.batches * (operand_bytes + sizes.m * sizes.groups * (demand.read_bytes + demand.written_bytes))
+    memory = moved / sizes.bytes_per_ns * (MEMORY + NARROW_STREAM * (1 - where(whole, 1, busy)))
+    drift = 1 + DRIFT * (cluster == 1) * minimum(sizes.depth / 128, 1) * minimum(whole / 8, 1) * loading / steady
+    total = _blend(whole * steady * drift + ends, memory + sharing / 2, sharpness=MEMORY_BLEND)
+    total = (LAUNCH + FIRST_STAGE * (rows + k.block_n) + CLUSTER_LAUNCH * (cluster - 1) + total) * where(
+        k.registers > 226, SPILL, 1
+    )
+    total = total * where(split_k > 1, SHARING_CODE, 1)
+    bounds = {
+        "tensor cores": whole * multiplying + last * last_multiplying,
+        "loads from L2": whole * loading + last * last_loading,
+        "the epilogue": (whole + last) * where(k.pingpong, contended, alone),
+        "device memory": memory,
+    }
+    return Estimates(total, splits, band, count * cluster, whole + last, bounds)
+
+
+def _blend(*costs: Array | float, sharpness: float | None = None) -> Array:
+    power = sharpness or BLEND
+    return np.asarray(sum(cost**power for cost in costs)) ** (1 / power)
+
+
+def _band(k: Kernels, demand: Demand, sizes: Sizes) -> Array:
     """L2 serves a line faster when many blocks ask at once. So a wave should hold few different tiles of the operand
     that a cluster does not share: of A, unless B is too large to stay in L2 from one band to the next."""
-    if config.cluster_m == 1:
-        return 2048 // config.block_m
-    b_bytes = task.problem.n * task.depth * 128
-    return 8 if b_bytes > 64 << 20 else 4 if b_bytes > 8 << 20 or not config.pingpong else 2
+    b_bytes = sizes.groups * demand.parts * sizes.depth * 128
+    shared = where(b_bytes >= 64 << 20, 8, where((b_bytes > 8 << 20) | (k.pingpong == 0), 4, 2))
+    return where(k.cluster_m == 1, floor(2048 / k.block_m), shared)
 
 
-def _waves(config: Config, task: Task) -> tuple[int, int]:
-    tiles = math.prod(clusters(config, task)) * task.problem.batches * config.cluster
-    return tiles, math.ceil(tiles / (task.target.multiprocessors // config.cluster * config.cluster))
+def _products(k: Kernels) -> Array:
+    """One stage of them. A narrow wgmma waits for shared memory, since it reads A anew."""
+    slabs = k.block_m / 64
+    issuing = STAGE + LONE_CONSUMER * ((k.consumers == 1) | (k.pingpong > 0))
+    return slabs * _blend(2 * CYCLE * k.block_n, OPERAND_READ * (64 + k.block_n)) + issuing
 
 
-def _products(config: Config) -> float:
-    """A narrow wgmma waits for shared memory, since it reads A anew."""
-    return config.block_m / 16 * max(config.block_n / 2, 16 + config.block_n / 4)
+def _loads(
+    k: Kernels,
+    demand: Demand,
+    sizes: Sizes,
+    rows: Array,
+    sharers: tuple[Array, Array],
+    busy: Array | int,
+    filled: Array,
+) -> Array:
+    """What it takes to fill one stage: the slowest of this multiprocessor's port, L2, and the wait for a load."""
+    landing = RECEIVED_LINE * (rows + k.block_n)
+    landing = landing + FILLED_LINE * minimum(filled, k.block_n / k.cluster_m) * demand.b_k_major
+    serving, cluster = 0 * landing, k.cluster_m * k.cluster_n
+    sides = (
+        (rows, k.block_m, k.cluster_n, k.a_box, demand.a_k_major, sizes.a_straddles, sharers[0]),
+        (k.block_n, k.block_n, k.cluster_m, k.b_box, demand.b_k_major, sizes.b_straddles, sharers[1]),
+    )
+    for lines, size, halves, box, k_major, straddles, readers in sides:
+        crowded = where(cluster > halves, CLUSTERED_LINE, CROWDED_LINE) * minimum(readers - 1, 1) / readers**SHARING
+        each = (REQUESTED_LINE + crowded + STRADDLING_LINE * straddles) * where(k_major, 1, (64 / box) ** 0.5)
+        serving = serving + lines / halves * each * busy
+        landing = landing + REQUEST * size / where(k_major, halves, 1) / box
+    latency = LATENCY + CLUSTER_LATENCY * (cluster - 1) + CAPTURE_LATENCY * demand.read_bytes * k.pingpong
+    return _blend(landing, serving, latency / (k.stages - 1))
 
 
-def floor(config: Config, task: Task) -> float:
-    """No estimate for the config is lower, in microseconds."""
-    return (LAUNCH + _waves(config, task)[1] * task.depth * _products(config)) / CYCLES_PER_MICROSECOND
-
-
-def _overlapped(*costs: float) -> float:
-    return float(sum(cost**BLEND for cost in costs) ** (1 / BLEND))
-
-
-def estimate(config: Config, staging: Staging, task: Task) -> Estimate:
-    tiles, waves = _waves(config, task)
-    memory = MEMORY * task.least_bytes / task.target.bytes_per_ns * CYCLES_PER_MICROSECOND / 1e3
-    if not task.problem.pairs:
-        return Estimate((LAUNCH + memory) / CYCLES_PER_MICROSECOND, tiles, waves, "device memory")
-
-    busy = tiles / waves / task.target.multiprocessors
-    moved = config.block_m * tile_groups(config, task) * task.group_bytes / 128 * MOVED_LINE * busy
-    products, loads = task.depth * (_products(config) + STAGE), task.depth * _loads(config, task, busy)
-    alone, contended = _epilogues(config, staging, task)
-    if config.pingpong:
-        main = _overlapped(products, loads + moved * (waves - 1) / waves)
-        cycles = main + (waves - 1) * _overlapped(main, contended) + _overlapped(alone, moved)
-        bounds = {"tensor cores": products, "loads from L2": loads, "the epilogue": contended if waves > 1 else alone}
-    else:
-        cycles = waves * (_overlapped(products, loads) + _overlapped(alone, moved))
-        bounds = {"tensor cores": products, "loads from L2": loads, "the epilogue": alone}
-    bounds["device memory"] = memory / waves
-    cycles = LAUNCH + _overlapped(cycles, memory) * (SPILL if registers(config, task, staging) > 226 else 1)
-    return Estimate(cycles / CYCLES_PER_MICROSECOND, tiles, waves, max(bounds, key=bounds.__getitem__))
-
-
-def _loads(config: Config, task: Task, busy: float) -> float:
-    """What it takes to fill one stage."""
-    a, b = task.operands.a, task.operands.b
-    lines = (config.block_m / config.cluster_n, config.block_n / config.cluster_m)
-    cost = RECEIVED_LINE * (config.block_m + config.block_n)
-    for operand, count, box in zip((a, b), lines, boxes(config, task), strict=True):
-        narrow = 1 if operand.k_major else 64 / box
-        each = REQUESTED_LINE * math.sqrt(busy) * (STRADDLING if operand.pitch % 64 else 1) * math.sqrt(narrow)
-        cost += count * each + REQUEST * count / box
-    if config.cluster_m == 1:
-        cost *= 1 + DRIFT * min(task.depth / 64, 2) ** 2 * min(task.problem.rows * task.problem.n / 2**25, 1)
-    return _overlapped(cost, LATENCY / (config.stages - 1))
-
-
-def _epilogues(config: Config, staging: Staging, task: Task) -> tuple[float, float]:
+def _epilogues(k: Kernels, demand: Demand) -> tuple[Array, Array]:
     """A tile's epilogue with the multiprocessor to itself, and beside the other consumer's products."""
-    elements = config.accumulators / task.plan.columns.parts
-    steps = elements * 2 / staging.step_groups
-    slots, special = task.mean_arithmetic
-    slots += 0 if staging.unroll else task.plan.columns.parts
-    waits = TILE + steps * task.windows * (WINDOW + SINGLE_SLOT * (staging.store_slots == 1))
-    if staging.load_bytes:
-        waits += LATE_LOAD * (steps / staging.load_steps - 1)
-    sharing = 1 if config.pingpong else 2  # warps on one scheduler
-    alone = waits + elements * _overlapped(sharing * slots * INSTRUCTION, sharing * special * 8)
-    return alone, waits + elements * _overlapped(slots * CONTENDED_INSTRUCTION, special * 8)
+    elements = k.accumulators / demand.parts
+    steps = elements * 2 / k.step_groups
+    slots = demand.slots + (1 - k.unroll) * demand.parts
+    waits = TILE + steps * demand.windows * WINDOW
+    waits = waits + (LATE_LOAD * (demand.read_bytes > 0) + LATE_BYTE * demand.read_bytes) * (steps / k.load_steps - 1)
+    warps = where(k.pingpong, 1, k.consumers)  # on one scheduler
+    alone = waits + elements * warps * _blend(slots * INSTRUCTION, demand.special * SPECIAL)
+    return alone, waits + elements * _blend(slots * CONTENDED_INSTRUCTION, demand.special * SPECIAL)
+
+
+def _sharing(k: Kernels, rows: Array, splits: Array) -> Array:
+    """From the end of the shares' products to the start of their epilogue."""
+    lines = rows * k.block_n / 32
+    rounds = k.accumulators / maximum(208 - k.accumulators, 8)
+    gathered = GATHERED_LINE * lines + GATHERING * rounds
+    is_helped = (splits - 2) * lines * 128 > HELPED_BYTES
+    return HANDOVER + GIVEN_LINE * lines + where(is_helped, HELPING + 2 * gathered, (splits - 1) * gathered)

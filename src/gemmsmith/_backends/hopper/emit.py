@@ -20,7 +20,6 @@ from gemmsmith._backends.hopper.task import Task
 from gemmsmith._problem import ALIGNMENT
 
 EPILOGUE_HEADERS = "types math ptx address geometry window captures store combiners fold epilogue"
-STAGGER = 2
 
 
 def emit(task: Task, config: Config, staging: Staging, buffers: dict[int, Buffer]) -> Source:
@@ -34,7 +33,7 @@ def emit(task: Task, config: Config, staging: Staging, buffers: dict[int, Buffer
         dtype = "bf16" if task.problem.pairs[0].a.dtype == torch.bfloat16 else "f16"
         name = f"gemmsmith_{dtype}_{config.block_m}x{config.block_n}_{'pingpong' if config.pingpong else 'cooperative'}"
         threads, run = 128 * (1 + config.consumers), "run_product<HalfOperands, DenseSchedule, Epilogue>"
-        bounds = f"__launch_bounds__({threads}, {config.resident})"
+        bounds = f"__launch_bounds__({threads}, 1)"
         bounds += f" __cluster_dims__({config.cluster}, 1, 1)" * (config.cluster > 1)
         headers, preamble = "pipeline operands schedule split mainloop", _wgmma(task, config, dtype)
         constants += _product_constants(task, config, staging, tensors - 1)
@@ -84,13 +83,12 @@ def _epilogue_constants(task: Task, config: Config, staging: Staging) -> list[di
 
 
 def _product_constants(task: Task, config: Config, staging: Staging, workspace: int) -> list[dict[str, int]]:
-    a_box, b_box = boxes(config, task)
+    a_box, b_box = boxes(config, task.demand)
     return [
         {"BLOCK_K": config.block_k, "PAIRS": len(task.problem.pairs), "A_BOX": a_box, "B_BOX": b_box},
         {"A_K_MAJOR": task.operands.a.k_major, "B_K_MAJOR": task.operands.b.k_major},
         {"STAGES": config.stages, "STAGE_BYTES": config.stage_bytes, "BARRIERS_AT": staging.barriers_at},
-        {"RESIDENT": config.resident, "CONSUMER_REGISTERS": config.registers, "WORKSPACE": workspace},
-        {"STAGGER": min(STAGGER, config.stages - 1) * (config.consumers == 2 and not config.pingpong)},
+        {"STAGGER": config.stagger, "WORKSPACE": workspace},
         {"SPLIT": config.split_k > 1},
     ]
 
@@ -140,7 +138,7 @@ def _operand_maps(task: Task, config: Config) -> list[TensorMap]:
     operands = task.operands
     maps = []
     for tensor, operand in enumerate(operands.sides):
-        box, sharing = boxes(config, task)[tensor % 2], (config.cluster_n, config.cluster_m)[tensor % 2]
+        box, sharing = boxes(config, task.demand)[tensor % 2], (config.cluster_n, config.cluster_m)[tensor % 2]
         batch = [
             (size, 2 * stride) if stride else (1, ALIGNMENT)
             for size, stride in zip(operands.batch[::-1], operand.batch_strides[::-1], strict=True)

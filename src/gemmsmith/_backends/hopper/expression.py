@@ -47,8 +47,8 @@ def statements(
 ) -> tuple[list[str], list[str]]:
     """Lines that compute the outputs, and an expression for each: of its carried type, and ready for `narrow`.
 
-    `spell_leaf` gives a leaf, or a fold, in its carried type. Variables are named v0, v1 and so on. `needs` is for a value
-    that is computed in several passes, and must be the same in each.
+    `spell_leaf` gives a leaf, or a fold, in its carried type. Variables are named v0, v1 and so on. `needs` is for
+    a value that is computed in several passes, and must be the same in each.
     """
     outputs = [_before_store(output, dtype) for output, dtype in zip(outputs, stored, strict=True)]
     lines: list[str] = []

@@ -43,20 +43,24 @@ def version() -> tuple[int, int] | None:
     return major, minor
 
 
-def build(source: str) -> Binary:
-    """Compiles `source`, which includes no header, or finds it compiled in the cache."""
+def build(source: str, contract: bool = True) -> Binary:
+    """Compiles `source`, which includes no header, or finds it compiled in the cache.
+
+    With `contract`, a product and a sum may become one fused operation.
+    """
     compiler = version()
     if compiler is None:
         raise RuntimeError(MISSING)
-    return _built(source, compiler)
+    return _built(source, compiler, contract)
 
 
 # Each new row count asks again for a kernel that it shares with the others, and should not wait for the disk.
 @functools.lru_cache(maxsize=256)
-def _built(source: str, compiler: tuple[int, int]) -> Binary:
+def _built(source: str, compiler: tuple[int, int], contract: bool) -> Binary:
     # From 12.9 NVRTC has a cache of its own, kept by the driver. It initialises CUDA to reach it, which breaks a later
     # fork, and a hit skips ptxas, whose log we read.
     flags = (*_FLAGS, "--no-cache") if compiler >= (12, 9) else _FLAGS
+    flags += () if contract else ("--fmad=false",)
     # Comments cite the user's lines. Moving an epilogue within its file must not make a new kernel.
     code = _COMMENT_LINE.sub("", source)
     key = json.dumps(["nvrtc", _ENTRY_FORMAT, compiler, flags, code])

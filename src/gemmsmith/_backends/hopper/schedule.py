@@ -40,17 +40,22 @@ def schedule(config: Config, task: Task) -> Schedule:
     if not task.problem.pairs:
         return Schedule(tiles, tiles)
     room = task.target.multiprocessors // config.cluster
-    split = tiles if config.split_all else tiles % room
-    splits = min(config.split_k, task.depth, room if config.split_all else room // max(split, 1))
+    all_split = config.split_all or task.batch_invariant
+    split = tiles if all_split else tiles % room
+    splits = min(config.split_k, task.depth, room if all_split else room // max(split, 1))
     split *= splits > 1
     # The shares of a tile must fall in one wave, so that its last block waits for none with a higher number.
-    blocks = min(tiles + split * (splits - 1), room // splits * splits if config.split_all else room)
+    blocks = min(tiles + split * (splits - 1), room // splits * splits if all_split else room)
 
-    # Under batch invariance, the order of a sum follows from the config and the depth alone.
-    rows = config.block_m if task.batch_invariant else min(config.block_m, task.problem.m)
-    is_helped = (splits - 2) * rows * config.block_n * 4 > HELPED_BYTES
-    helpers = min(splits - 1, config.accumulators // 4, 32) if is_helped else 0
-    lead = 0 if is_helped else min(LEAD_CYCLES // max(config.block_m * config.block_n // 32, 512), task.depth // 4)
+    rows, fours = min(config.block_m, task.problem.m), config.accumulators // 4
+    helpers = lead = 0
+    if task.batch_invariant:
+        pass  # the order of a sum follows from split_k and the depth alone
+    elif (splits - 2) * rows * config.block_n * 4 > HELPED_BYTES:
+        helpers = min(splits - 1, 32)
+        helpers -= helpers % fours if helpers > fours else 0
+    else:
+        lead = min(LEAD_CYCLES // max(config.block_m * config.block_n // 32, 512), task.depth // 4)
 
     # Two blocks that read the same lines at the same time count as one reader.
     readers = 2 if tiles <= room else 1

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from gemmsmith._backends.hopper.access import MATRICES, STEP_WIDTHS, Access
+from gemmsmith._backends.hopper.access import STEP_WIDTHS, Access
 from gemmsmith._backends.hopper.config import MAX_STAGES, Config, tile_groups
+from gemmsmith._backends.hopper.demand import Demand
 from gemmsmith._backends.hopper.task import Task
 from gemmsmith._epilogue.scalar import CARRIER
 
-SHARED_BYTES = {1: 227 * 1024, 2: 113 * 1024}  # for each block, by how many are resident
+SHARED_BYTES = 227 * 1024
+USABLE_REGISTERS = 224  # of 240, by the guess below
 UNROLLED_INSTRUCTIONS = 4096  # past this an epilogue loops, to keep its code and its compile time small
 MAX_LOAD_STEPS = 8
 MAX_SPAN = 16
@@ -72,15 +74,15 @@ def vector_bytes(access: Access, config: Config, task: Task) -> int:
     return length * CARRIER[access.dtype].itemsize
 
 
-def stagings(config: Config, task: Task) -> Iterator[Staging]:
+def stagings(config: Config, demand: Demand) -> Iterator[Staging]:
     """For each width of step, widest first, the roomiest staging that fits beside the config's stages."""
-    groups = tile_groups(config, task)
-    widths = [width for width in STEP_WIDTHS if width <= task.widest_step and groups % width == 0]
+    groups = config.block_n // demand.parts
+    widths = [width for width in STEP_WIDTHS if width <= demand.widest_step and groups % width == 0]
     for width in widths:
-        least = _least(config, task, width)
+        least = _least(config, demand, width)
         steps = min(config.consumer_rows // 64 * groups // width, max(MAX_LOAD_STEPS, least.span))
-        room = (SHARED_BYTES[config.resident] - least.shared_bytes) // least.warps
-        if room < 0 or (width != widths[-1] and not _has_registers(config, task, least)):
+        room = (SHARED_BYTES - least.shared_bytes) // least.warps
+        if room < 0 or (width != widths[-1] and registers(config, demand, least) > USABLE_REGISTERS):
             continue
         # A second step of loads is worth more than a second slot for stores, and that more than further loads.
         slots, ahead = 1, least.span
@@ -91,40 +93,36 @@ def stagings(config: Config, task: Task) -> Iterator[Staging]:
         yield replace(least, store_slots=slots, load_steps=ahead)
 
 
-def _least(config: Config, task: Task, width: int) -> Staging:
-    groups = tile_groups(config, task)
-    together = math.lcm(width, *(groups if fold.ends_at else fold.groups for fold in task.folds))
-    tall = [together // 4 if fold.groups == 1 else together // fold.groups + 1 for fold in task.folds if fold.rows > 16]
-    slots = [batch for traffic in task.traffic for batch in traffic.bulk_batches()]
-    slots += [[access] for access in task.by_path("ScatteredOutput")]
+def _least(config: Config, demand: Demand, width: int) -> Staging:
+    groups, folds = config.block_n // demand.parts, demand.folds
+    together = math.lcm(width, *(groups if fold.ends_at else fold.groups for fold in folds))
+    tall = [together // 4 if fold.groups == 1 else together // fold.groups + 1 for fold in folds if fold.rows > 16]
     return Staging(
         warps=4 * config.consumers,
         step_groups=width,
         span=together // width,
-        unroll=task.instructions * config.accumulators / task.plan.columns.parts <= UNROLLED_INSTRUCTIONS,
+        unroll=demand.instructions * config.accumulators / demand.parts <= UNROLLED_INSTRUCTIONS,
         stores_at=config.stages * config.stage_bytes,
         store_slots=1,
-        store_bytes=_aligned_room(slots, width),
+        store_bytes=16 * width * _aligned_room(demand.stored_bytes) // 2,
         load_steps=together // width,
-        load_bytes=_aligned_room([task.by_path(*MATRICES)], width),
-        ring_bytes=sum(2 * window_bytes(access, width) for access in task.by_path("ShiftedOutput")),
-        vector_bytes=sum(vector_bytes(access, config, task) for access in task.by_path("RowVector", "ColumnVector")),
-        exchange_bytes=8 * 4 * 8 * max(tall, default=0),  # four lanes, and states of up to 8 bytes
+        load_bytes=16 * width * _aligned_room([demand.loaded_bytes]) // 2,
+        ring_bytes=16 * width * demand.ring_bytes,
+        vector_bytes=config.consumer_rows * demand.row_vector_bytes + groups * demand.column_vector_bytes,
+        exchange_bytes=8 * 4 * 8 * max(tall, default=0),  # eight warps, four lanes, and states of up to 8 bytes
     )
 
 
-def _aligned_room(batches: list[list[Access]], width: int) -> int:
-    """Room for any one batch of windows. A swizzle repeats every 8 rows, and each batch must start where it does."""
-    sizes = [[window_bytes(access, width) for access in batch] for batch in batches if batch]
-    repeat = max(map(max, sizes), default=2) // 2
-    return -(-max(map(sum, sizes), default=0) // repeat) * repeat
+def _aligned_room(batches: Sequence[tuple[int, ...]]) -> int:
+    """Room for any one batch of windows, in half windows of one-byte groups.
+
+    A swizzle repeats every half window, and each batch must start where it does.
+    """
+    repeat = max((size for batch in batches for size in batch), default=1)
+    return -(-2 * max(map(sum, batches), default=0) // repeat) * repeat
 
 
-def registers(config: Config, task: Task, staging: Staging) -> float:
+def registers(config: Config, demand: Demand, staging: Staging) -> float:
     """A guess at what a consumer thread holds at once. The compiler has the last word."""
-    per_element = task.element_registers + (0 if staging.unroll else task.plan.columns.parts * staging.span)
-    return config.accumulators * bool(task.problem.pairs) + per_element * staging.step_groups / 2 + task.live_values
-
-
-def _has_registers(config: Config, task: Task, staging: Staging) -> bool:
-    return registers(config, task, staging) <= config.registers - 16
+    per_element = demand.element_registers + (0 if staging.unroll else demand.parts * staging.span)
+    return config.accumulators * demand.has_product + per_element * staging.step_groups / 2 + demand.live_values

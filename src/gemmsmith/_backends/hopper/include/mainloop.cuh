@@ -12,7 +12,7 @@ DEVICE void produce(const auto& params, Schedule schedule) {
   const int start = schedule.start();
   Loader{params.maps, params.shape, schedule.tile()}.prefetch(start, start + min(schedule.depth(), params.shape.prefetched));
   await_previous_kernel();
-  if (RESIDENT == 1) admit_next_kernel();
+  admit_next_kernel();
   if (!is_wanted(params)) return;
 
   Ring ring;
@@ -24,7 +24,6 @@ DEVICE void produce(const auto& params, Schedule schedule) {
       loader.load(k, ring.buffer(), Ring::full(ring.stage));
     }
   }
-  if (RESIDENT > 1) admit_next_kernel();  // it fits beside this one, and its prefetches must not come before these loads
   // The other block's consumers arrive on this block's barriers, so it must outlive their last release.
   if (CLUSTER > 1)
     for (int stage = 0; stage < STAGES; ++stage, ring.advance()) ring.await_empty();

@@ -73,15 +73,16 @@ struct Shares {
     raise(flag(helper, HELPED), all_given);
   }
 
-  // The total replaces the first share.
+  // The total replaces the first share. Where helpers outnumber the fours, each takes some of the lanes.
   template <int InFlight>
   DEVICE void add_slice(u32 helper) const {
 #pragma unroll 1
-    for (int i = helper; i < FOURS; i += helpers) {
+    for (int i = helper % FOURS; i < FOURS; i += helpers) {
+      const bool is_mine = is_inside(i) && lane * max(helpers / FOURS, 1u) / 32 == helper / FOURS;
       Four total = {};
 #pragma unroll 1
-      for (u32 share = 0; share < count; share += InFlight) add<InFlight, 1>(total.values, share, is_inside(i) ? count : 0, i);
-      if (is_inside(i)) four(0, i) = total;
+      for (u32 share = 0; share < count; share += InFlight) add<InFlight, 1>(total.values, share, is_mine ? count : 0, i);
+      if (is_mine) four(0, i) = total;
     }
   }
 

@@ -13,6 +13,7 @@
 template <class T>
 using Carried = decltype(widen(T()));
 
+constexpr int CONSUMER_REGISTERS = 240;  // once the producer has given up all but 24
 constexpr int TILE_WARPS = PINGPONG ? 4 : 4 * CONSUMERS;
 
 // Named barriers: two for ping-pong's turns, one for each consumer, and one for both.

@@ -1,0 +1,184 @@
+"""Ranks the configs that suit a task, and keeps to a few kernels over all its row counts."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gemmsmith._backends.hopper.config import CHOICES, MAX_STAGES, Config, conflict
+from gemmsmith._backends.hopper.cost import Estimates, Kernels, Sizes, estimate
+from gemmsmith._backends.hopper.demand import Demand
+from gemmsmith._backends.hopper.schedule import schedule
+from gemmsmith._backends.hopper.staging import SHARED_BYTES, Staging, stagings
+from gemmsmith._backends.hopper.task import Task
+
+Pinned = tuple[tuple[str, Any], ...]
+
+SPLITS = (1, 2, 3, 4, 6, 8, 16, 64)  # each is cut to what fills the device
+HELPED_STAGES = 4  # with more, the shares of a long sum end far apart
+# A menu is made for these row counts, with these weights.
+LADDER = {16: 3, 64: 3, 128: 2, 192: 1, 256: 2, 384: 1, 512: 1, 768: 1, 1024: 2, 1536: 1, 2560: 1, 4096: 1, 16384: 1}
+MENU_SIZE = 6
+WORTH_A_KERNEL = 1.01
+ROUND_ROWS = 512  # a multiple of this is a training batch, likely to recur, and gets the best of all kernels
+
+
+@dataclass(frozen=True)
+class Candidate:
+    config: Config
+    staging: Staging
+    microseconds: float
+    tiles: int
+    waves: int
+    bound: str  # what takes most of the time
+
+
+class Space(NamedTuple):
+    """The kernels that meet a demand and the pinned fields."""
+
+    ways: tuple[tuple[Config, Staging], ...]
+    kernels: Kernels
+    demand: Demand
+    splits: tuple[int, ...]
+    split_all: bool
+
+    def estimate(self, sizes: Sizes, rows: Sequence[int] | None = None) -> Estimates:
+        kernels = self.kernels if rows is None else self.kernels.some(rows)
+        return estimate(kernels, self.demand, sizes, np.array(self.splits, dtype=float), self.split_all)
+
+
+class Ranking:
+    """A kernel is a row of the space, with or without the code that shares sums."""
+
+    def __init__(self, task: Task, pinned: Mapping[str, Any]) -> None:
+        self.task, self.pinned, self.sizes = task, _invariant(task, pinned), Sizes.of(task)
+        self.key = (task.demand, tuple(sorted(self.pinned.items())))
+        self.space = _space(*self.key)
+
+    @property
+    def uses_menu(self) -> bool:
+        return self.sizes.m % ROUND_ROWS > 0
+
+    def best(self) -> Candidate:
+        if not self.uses_menu:
+            return next(self.all())
+        rounded = self.sizes._replace(m=0, depth=_rounded(self.sizes.depth), batches=_rounded(self.sizes.batches))
+        rows, shared = zip(*_menu(*self.key, rounded), strict=True)
+        found = self.space.estimate(self.sizes, rows)
+        allowed = (np.array(self.space.splits) > 1) == np.array(shared)[:, None]
+        place, column = _least(np.where(allowed, found.nanoseconds, math.inf))
+        return self._candidate(rows[place], found, place, column)
+
+    def all(self, most_registers: float = math.inf) -> Iterator[Candidate]:
+        """Fastest first, and each tile once."""
+        found, seen = self.space.estimate(self.sizes), set()
+        for row in np.argsort(found.nanoseconds.min(1), kind="stable"):
+            tile = replace(self.space.ways[row][0], stages=0)
+            if tile not in seen and self.space.kernels.registers[row, 0] <= most_registers:
+                seen.add(tile)
+                yield self._candidate(row, found, row, int(found.nanoseconds[row].argmin()))
+
+    def _candidate(self, row: int, found: Estimates, place: int, column: int) -> Candidate:
+        def at(values: Any) -> float:
+            return float(np.broadcast_to(values, found.nanoseconds.shape)[place, column])
+
+        config, staging = self.space.ways[row]
+        split_k = max(int(at(found.splits)), 2) if self.space.splits[column] > 1 else 1
+        config = replace(config, **{"band": int(at(found.band)), "split_k": split_k, **self.pinned})
+        if split_k > 1 and "stages" not in self.pinned and schedule(config, self.task).helpers:
+            config = replace(config, stages=min(config.stages, HELPED_STAGES))
+            staging = next(s for s in stagings(config, self.task.demand) if s.step_groups == staging.step_groups)
+        bound = max(found.bounds, key=lambda name: at(found.bounds[name]))
+        return Candidate(
+            config, staging, at(found.nanoseconds) / 1e3, int(at(found.tiles)), int(at(found.waves)), bound
+        )
+
+
+def _least(values: Any) -> tuple[int, int]:
+    return divmod(int(values.argmin()), values.shape[1])
+
+
+def _rounded(size: int) -> int:
+    return 1 << round(math.log2(size))
+
+
+def _invariant(task: Task, pinned: Mapping[str, Any]) -> dict[str, Any]:
+    """The pinned fields, and under batch invariance those that order a sum, chosen with no regard to the rows."""
+    fields = {"split_all": pinned.get("split_k", 1) > 1, **pinned}
+    if not task.batch_invariant:
+        return fields
+    if "block_n" not in fields and any(segment.spreads for segment in task.plan.segments):
+        ideal = 128 if task.problem.n >= 8192 else 64
+        widths = {config.block_n for config, _ in _space(task.demand, tuple(sorted(fields.items()))).ways}
+        fields["block_n"] = min(widths, key=lambda width: (width < ideal, abs(width - ideal)))
+    return {"split_k": 1, **fields, "split_all": fields.get("split_k", 1) > 1}
+
+
+@functools.lru_cache(maxsize=256)
+def _menu(demand: Demand, pinned: Pinned, sizes: Sizes) -> tuple[tuple[int, bool], ...]:
+    """A few kernels, among which every row count finds one that is nearly its best. Each is added for its gain."""
+    space = _space(demand, pinned)
+    is_shared = np.array(space.splits) > 1
+    times = np.stack([space.estimate(sizes._replace(m=m)).nanoseconds for m in LADDER], axis=-1)
+    kinds = [np.where((is_shared == shared)[:, None], times, math.inf).min(1) for shared in (False, True)]
+    losses, weights = np.log(np.stack(kinds, axis=1)), np.array(list(LADDER.values()))
+    menu: list[tuple[int, int]] = []
+
+    def with_each(others: Sequence[tuple[int, int]]) -> Any:
+        so_far = np.min([losses[entry] for entry in others] or [losses[0, 0] + math.inf], axis=0)
+        return np.minimum(losses, so_far) @ weights
+
+    while len(menu) < MENU_SIZE:
+        totals = with_each(menu)
+        if menu and totals[menu[0]] - totals.min() < math.log(WORTH_A_KERNEL):
+            break
+        menu.append(_least(totals))
+        for _ in menu:  # an earlier entry was a compromise, which the new one may have made needless
+            menu = [*menu[1:], _least(with_each(menu[1:]))]
+    return tuple((row, bool(shared)) for row, shared in menu)
+
+
+@functools.lru_cache(maxsize=256)
+def _space(demand: Demand, pinned: Pinned) -> Space:
+    fields = dict(pinned)
+
+    def values(*names: str) -> Iterator[dict[str, Any]]:
+        choices = ([fields[name]] if name in fields else CHOICES[name][0] for name in names)
+        return (dict(zip(names, chosen, strict=True)) for chosen in itertools.product(*choices))
+
+    clusters = list(values("cluster_m", "cluster_n"))
+    ways: list[tuple[Config, Staging]] = []
+    conflicts, overflow = [], None
+    for tile in values("block_m", "block_n", "pingpong"):
+        config = Config(**{**fields, **tile, **clusters[0]})
+        if reason := conflict(config, demand):
+            conflicts.append(reason)
+            continue
+        overflow = f"stages={config.stages} and the epilogue's buffers overflow {SHARED_BYTES} bytes of shared memory"
+        for deep, staging in _pipelines(config, demand, "stages" in fields):
+            ways += [(replace(deep, **cluster), staging) for cluster in clusters if math.prod(cluster.values()) <= 2]
+    if not ways:
+        # The reason that most combinations share lies in the pinned fields.
+        shown = {name: value for name, value in pinned if name != "split_all"}
+        raise ValueError(f"config {shown} fits no kernel: {overflow or statistics.mode(conflicts)}.")
+    splits = (fields["split_k"],) if "split_k" in fields else SPLITS
+    return Space(tuple(ways), Kernels.of(ways, demand), demand, splits, fields["split_all"])
+
+
+def _pipelines(config: Config, demand: Demand, is_pinned: bool) -> Iterator[tuple[Config, Staging]]:
+    """The deepest pipeline that leaves the epilogue room and, unless that has all it can use, one that leaves more."""
+    fitting = 0
+    for stages in [config.stages] if is_pinned else range(min(MAX_STAGES, SHARED_BYTES // config.stage_bytes), 1, -1):
+        deep = replace(config, stages=stages)
+        found = list(stagings(deep, demand))
+        yield from ((deep, staging) for staging in found)
+        fitting += bool(found)
+        if fitting == 2 or (found and found[0].shared_bytes + config.stage_bytes <= SHARED_BYTES):
+            return
