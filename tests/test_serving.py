@@ -53,6 +53,15 @@ def test_one_config_is_one_kernel_for_any_row_count_above_one(sources, name):
     assert len(found) == 1 and all(found)
 
 
+@pytest.mark.parametrize(("n", "k", "name"), [(4096, 4096, "none"), (28672, 4096, "swiglu"), (N, 8192, "residual")])
+def test_a_changing_row_count_takes_a_handful_of_kernels(sources, n, k, name):
+    counts = [*range(2, 40, 9), *range(40, 600, 41), *range(600, 20_000, 997)]
+
+    found = {sources(meta(m, k), meta(n, k), *EPILOGUES[name](m)) for m in counts}
+
+    assert 1 < len(found) <= 7
+
+
 def test_so_is_an_epilogues_backward(sources):
     found = {sources(meta(m, K), meta(N, K), bias_gelu, meta(N).requires_grad_())[-2:] for m in ROWS}
 

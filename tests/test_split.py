@@ -4,8 +4,12 @@ import pytest
 import torch
 from epilogues import bias_gelu, rope, swiglu
 from harness import Machine, assert_close
+from hypothesis import given
+from hypothesis import strategies as st
 
 import gemmsmith as gs
+from gemmsmith._backends.hopper import nvrtc
+from gemmsmith._backends.hopper.emit import divisor
 
 
 def squares(acc, residual):
@@ -56,6 +60,27 @@ def test_many_shares_are_added_up_in_slices(rows):
     with Machine("hopper", multiprocessors=12) as hopper:
         config = {"block_m": 64, "block_n": 256, "pingpong": False, "cluster_m": 1, "cluster_n": 1, "split_k": 11}
         hopper.check(gs.linear, *hopper.operands(rows, 256, 1500), config=config)
+
+
+@given(st.integers(1, 2**31), st.integers(0, 2**31 - 1), st.sampled_from([0, -1]))
+def test_a_kernels_divisions_are_exact(by, number, step):
+    _, multiplier, shift = divisor(by)
+    for n in (number, max(number // by * by + step, 0), 2**31 - 1):
+        total = (n * multiplier >> 32) + n
+        assert max(multiplier, total) < 2**32 and total >> shift == n // by
+
+
+@pytest.mark.parametrize(
+    ("shape", "splits"), [((16, 512, 8192), True), ((256, 256, 65536), True), ((4096,) * 3, False)]
+)
+def test_a_sum_is_shared_where_tiles_are_few(monkeypatch, shape, splits):
+    monkeypatch.setattr(nvrtc, "version", lambda: None)
+    m, n, k = shape
+    x, w = (torch.empty(rows, k, dtype=torch.bfloat16, device="meta") for rows in (m, n))
+
+    (usual,), (invariant,) = (gs.explain(gs.linear, x, w, batch_invariant=on).kernels for on in (False, True))
+
+    assert (usual.config["split_k"] > 1, invariant.config["split_k"]) == (splits, 1)
 
 
 def test_a_share_may_cross_from_one_pair_to_the_next(hopper):

@@ -27,7 +27,7 @@ def run(
     outs: Sequence[Tensor | None] = (),
     only_if: Tensor | None = None,
 ) -> list[Tensor]:
-    """`function(a @ b, *args)` with an fp32 `acc`. With no operands it must not read `acc`, which is shaped as `args[0]`.
+    """`function(a @ b, *args)` with an fp32 `acc`. With no operands, `acc` is shaped as `args[0]` and not read.
 
     `only_if` is a 0-d bool among `args` that the function reads. Where it is false, the results may be left unwritten.
     """

@@ -175,7 +175,7 @@ def _pair_up(accesses: Sequence[Access]) -> list[Access]:
             wanted = (access.node, access.lookup, access.address + 1)
             if odd := next((other for other in waiting if (other.node, other.lookup, other.address) == wanted), None):
                 waiting.remove(odd)
-                access = replace(access, members=(*access.members, *odd.members))  # type: ignore[arg-type]
+                access = replace(access, members=(*access.members, *odd.members))
         joined.append(access)
     return joined
 

@@ -81,7 +81,7 @@ class Arguments:
         # ctypes wraps integers and takes a huge float to infinity, as PyTorch's casts do.
         integers = [ctypes.c_int64(int(values[number.slot])) for number in self.numbers if not _is_real(number)]
         reals = [ctypes.c_float(values[number.slot]) for number in self.numbers if _is_real(number)]
-        return b"".join(map(bytes, [*integers, *reals])) + bytes(len(reals) % 2 * 4)
+        return b"".join([*map(bytes, integers), *map(bytes, reals)]) + bytes(len(reals) % 2 * 4)
 
     def pack_sizes(self) -> bytes:
         """They follow the numbers."""

@@ -188,7 +188,7 @@ def estimate(k: Kernels, demand: Demand, sizes: Sizes, split_k: Array, split_all
 
 def _blend(*costs: Array | float, sharpness: float | None = None) -> Array:
     power = sharpness or BLEND
-    return np.asarray(sum(cost**power for cost in costs)) ** (1 / power)
+    return np.asarray(sum(cost**power for cost in costs) ** (1 / power))
 
 
 def _band(k: Kernels, demand: Demand, sizes: Sizes) -> Array:
@@ -203,7 +203,7 @@ def _products(k: Kernels) -> Array:
     """One stage of them. A narrow wgmma waits for shared memory, since it reads A anew."""
     slabs = k.block_m / 64
     issuing = STAGE + LONE_CONSUMER * ((k.consumers == 1) | (k.pingpong > 0))
-    return slabs * _blend(2 * CYCLE * k.block_n, OPERAND_READ * (64 + k.block_n)) + issuing
+    return np.asarray(slabs * _blend(2 * CYCLE * k.block_n, OPERAND_READ * (64 + k.block_n)) + issuing)
 
 
 def _loads(
@@ -250,4 +250,4 @@ def _sharing(k: Kernels, rows: Array, splits: Array) -> Array:
     rounds = k.accumulators / maximum(208 - k.accumulators, 8)
     gathered = GATHERED_LINE * lines + GATHERING * rounds
     is_helped = (splits - 2) * lines * 128 > HELPED_BYTES
-    return HANDOVER + GIVEN_LINE * lines + where(is_helped, HELPING + 2 * gathered, (splits - 1) * gathered)
+    return np.asarray(HANDOVER + GIVEN_LINE * lines + where(is_helped, HELPING + 2 * gathered, (splits - 1) * gathered))

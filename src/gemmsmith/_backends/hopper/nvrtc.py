@@ -59,7 +59,7 @@ def build(source: str, contract: bool = True) -> Binary:
 def _built(source: str, compiler: tuple[int, int], contract: bool) -> Binary:
     # From 12.9 NVRTC has a cache of its own, kept by the driver. It initialises CUDA to reach it, which breaks a later
     # fork, and a hit skips ptxas, whose log we read.
-    flags = (*_FLAGS, "--no-cache") if compiler >= (12, 9) else _FLAGS
+    flags: tuple[str, ...] = (*_FLAGS, "--no-cache") if compiler >= (12, 9) else _FLAGS
     flags += () if contract else ("--fmad=false",)
     # Comments cite the user's lines. Moving an epilogue within its file must not make a new kernel.
     code = _COMMENT_LINE.sub("", source)

@@ -102,7 +102,7 @@ class Ranking:
 
 
 def _least(values: Any) -> tuple[int, int]:
-    return divmod(int(values.argmin()), values.shape[1])
+    return divmod(int(values.argmin()), int(values.shape[1]))
 
 
 def _rounded(size: int) -> int:
