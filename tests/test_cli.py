@@ -10,8 +10,9 @@ import pytest
 import torch
 
 import gemmsmith as gs
+from gemmsmith import _timing as timing
 from gemmsmith._backends.hopper import nvrtc
-from gemmsmith._cli import accuracy, machine, main, results, timing
+from gemmsmith._cli import accuracy, machine, main, results
 from gemmsmith._cli.case import LOSS, LossCase, Shape
 from gemmsmith._cli.epilogues import BUILT_IN
 
@@ -91,7 +92,7 @@ def test_help(gemmsmith, command):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("tune", "invalid choice"),
+        ("polish", "invalid choice"),
         ("explain", "shape"),
         ("explain 64x64", "MxNxK"),
         ("explain 99999999999999999999x4x4", "too large"),

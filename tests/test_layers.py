@@ -13,6 +13,7 @@ PACKAGE = Path(__file__).parent.parent / "src" / "gemmsmith"
 LAYERS = [
     ["__main__"],
     ["_cli"],
+    ["compat"],
     ["__init__"],
     ["_explain", "_flex", "_loss"],
     ["_loss_chunks"],
@@ -22,7 +23,9 @@ LAYERS = [
     ["_compile"],
     ["_call"],
     ["_autograd", "_unfused", "_product_gradients"],
+    ["_tuner"],
     ["_run"],
+    ["_tables"],
     ["_prepare", "_outs", "_warn"],
     ["_request", "_overlap"],
     ["_backends.hopper", "_backends.triton"],
@@ -31,7 +34,7 @@ LAYERS = [
     ["_cache"],
     ["_epilogue"],
     ["_dynamo"],
-    ["_ir", "_problem", "_target", "_errors", "_torch", "_bounded", "_invariance"],
+    ["_ir", "_problem", "_target", "_errors", "_torch", "_bounded", "_invariance", "_timing"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

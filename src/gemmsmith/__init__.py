@@ -1,17 +1,24 @@
 """Matrix products with any PyTorch function fused in. Only the names in `__all__` are public."""
 
-from gemmsmith._errors import EpilogueError, FusionWarning, RetraceWarning
+from gemmsmith._errors import EpilogueError, FusionWarning, RetraceWarning, TableError
 from gemmsmith._explain import explain
 from gemmsmith._flex import flex_gemm
 from gemmsmith._invariance import batch_invariant
 from gemmsmith._loss import linear_cross_entropy
 from gemmsmith._products import linear, matmul, mm_plus_mm
+from gemmsmith._tables.scope import record, use_table
+from gemmsmith._tables.table import Table
+from gemmsmith._tables.workload import Workload
+from gemmsmith._tuner.offline import tune
 
 __version__ = "0.1.0"
 __all__ = [
     "EpilogueError",
     "FusionWarning",
     "RetraceWarning",
+    "Table",
+    "TableError",
+    "Workload",
     "batch_invariant",
     "explain",
     "flex_gemm",
@@ -19,4 +26,7 @@ __all__ = [
     "linear_cross_entropy",
     "matmul",
     "mm_plus_mm",
+    "record",
+    "tune",
+    "use_table",
 ]

@@ -18,7 +18,9 @@ from gemmsmith._prepare import Settings, Work
 from gemmsmith._problem import ALIGNMENT
 from gemmsmith._product_gradients import Multiply, Operand, operand_gradients
 from gemmsmith._request import Signature, check_tensor, matrices
+from gemmsmith._tables import scope
 from gemmsmith._torch import is_batched, is_transformed, is_zero_tensor, no_autocast
+from gemmsmith._tuner import online
 
 SECOND_DERIVATIVE = (
     "A second derivative through this epilogue is not supported. Call the product with no epilogue, and apply the "
@@ -47,7 +49,7 @@ class Step:
 
         forward = gradient.forward(self.joint)
         self.saved, self.numbers = forward.saved, [found.joint_numbers[slot] for slot in forward.numbers]
-        self.runner = runner = _run.runner(work._replace(program=forward.program))
+        self.runner = runner = online.runner(work._replace(program=forward.program, numbers=self.numbers))
         self.bare = runner.bare(found.inputs, self.numbers) if isinstance(runner, _run.KernelRunner) else None
         self.shows_input = [_shows_input(forward.program, output) for output in forward.program.outputs]
         self.constant = [place for place, seed in enumerate(self.joint.seeds) if seed is None]
@@ -80,7 +82,7 @@ class Step:
         """The gradients of the operands and of the inputs. `saved` are the backward's tensors, then the partners."""
         tensors: list[Any] = [*saved[: len(self.saved)], *seeds]
         try:
-            key: Hashable = tuple([t if t is None else _layout(t) for t in tensors])
+            key: Hashable = (scope.stamp, *[t if t is None else _layout(t) for t in tensors])
         except RuntimeError:
             _check_gradients(seeds)
             raise
@@ -154,8 +156,8 @@ class _Backward:
         self.invariant = step.settings.batch_invariant
         inputs = [_in_memory(tensors[place]) for place in self.split.inputs]
         self.in_memory = all(x is tensors[place] for x, place in zip(inputs, self.split.inputs, strict=True))
-        work = Work(self.split.program, (), inputs, step.device, step.settings)
-        self.runner = _run.runner(work) if work.program.outputs else None
+        work = Work(self.split.program, (), inputs, step.device, step.settings, numbers=self.numbers)
+        self.runner = online.runner(work) if work.program.outputs else None
 
     def __call__(self, tensors: Sequence[Any]) -> dict[int, Tensor]:
         values, program = [tensors[place] for place in self.split.inputs], self.split.program

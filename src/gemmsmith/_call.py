@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, get_default_dtype, is_grad_enabled
 
-from gemmsmith import _autograd, _outs, _run, _warn
+from gemmsmith import _autograd, _outs, _warn
 from gemmsmith._backends import reference
 from gemmsmith._bounded import Bounded
 from gemmsmith._epilogue import captures
@@ -25,7 +25,9 @@ from gemmsmith._problem import ALIGNMENT
 from gemmsmith._product_gradients import Multiply
 from gemmsmith._request import FLOATS, MATMUL, MM_PLUS_MM, Options, Request, Signature, check_tensor, matrices, request
 from gemmsmith._run import KernelRunner, finish
+from gemmsmith._tables import scope
 from gemmsmith._torch import any_autocast, dispatch_mode_count, in_forward_ad, no_autocast
+from gemmsmith._tuner import online
 from gemmsmith._unfused import with_own_gradient
 
 # It takes the operands, the captures, the bias and the tensors of `out`; their addresses; and the `out` option itself.
@@ -53,7 +55,7 @@ def call(
         chosen = _options_key(options, tensors) if options else None
         key: tuple[Any, ...] = (
             reads, signature.name, bias is None, chosen, modes, is_grad_enabled(), in_forward_ad(), get_default_dtype(),
-            state.on,
+            state.on, scope.stamp,
         )  # fmt: skip
         addresses = []
         for t in tensors:
@@ -105,8 +107,8 @@ def traced_with_backward(checked: Request, captured: Sequence[Tensor]) -> Trace:
 def work_of(checked: Request, found: Trace) -> Work:
     options = checked.options
     config = tuple((options.config or {}).items())
-    settings = Settings(options.backend, config, options.fast_math, options.batch_invariant)
-    return Work(found.program, checked.operands, found.inputs, checked.device, settings, checked.outs)
+    settings = Settings(options.backend, config, options.fast_math, options.batch_invariant, tuned=options.tuned)
+    return Work(found.program, checked.operands, found.inputs, checked.device, settings, checked.outs, found.numbers)
 
 
 def _options_key(options: Mapping[str, Any], tensors: list[Tensor]) -> Hashable:
@@ -174,7 +176,7 @@ def _make_ready(checked: Request, operands: Sequence[Tensor], found: Trace, know
     """`operands` are as the user gave them. What is returned holds on to no tensor of the user's."""
     if found.joint is not None:
         return _with_gradient(checked, operands, found, known)
-    runner = _run.runner(work_of(checked, found))
+    runner = online.runner(work_of(checked, found))
     notice = _warn.Notice(runner.unfused) if runner.unfused else None
     signature, numbers, container, others = checked.signature, found.numbers, found.container, found.inputs[known:]
     count = len(checked.operands)
@@ -246,7 +248,8 @@ def needs_gradient(checked: Request, found: Trace | None) -> bool:
 
 def backward_options(forward: Options) -> dict[str, Any]:
     """For the backward's products, which have other shapes than `config` was meant for."""
-    return {"batch_invariant": forward.batch_invariant} | ({"backend": forward.backend} if forward.backend else {})
+    inherited = {"backend": forward.backend, "tuned": forward.tuned}
+    return {"batch_invariant": forward.batch_invariant} | {name: value for name, value in inherited.items() if value}
 
 
 def multiplier(forward: Options) -> Multiply:

@@ -5,6 +5,10 @@ class EpilogueError(RuntimeError):
     """An epilogue does something that no kernel can do, such as branch on a tensor's value."""
 
 
+class TableError(ValueError):
+    """A table or a workload cannot be read. The message names the file, the entry and the field."""
+
+
 class FusionWarning(UserWarning):
     """Part of an epilogue runs as PyTorch ops, outside the kernel."""
 
@@ -14,5 +18,5 @@ class RetraceWarning(UserWarning):
 
 
 # Tracebacks, pickles and `-W error::gemmsmith.FusionWarning` use the public name.
-for _public in (EpilogueError, FusionWarning, RetraceWarning):
+for _public in (EpilogueError, TableError, FusionWarning, RetraceWarning):
     _public.__module__ = "gemmsmith"

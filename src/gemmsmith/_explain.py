@@ -27,10 +27,13 @@ from gemmsmith._problem import Problem
 from gemmsmith._product_gradients import Operand, operand_gradients
 from gemmsmith._products import linear, matmul, mm_plus_mm
 from gemmsmith._request import LINEAR, MATMUL, MM_PLUS_MM, Request, Signature, request
+from gemmsmith._tables import lookup
+from gemmsmith._tuner import online
 
 SIGNATURES: dict[Any, Signature] = {matmul: MATMUL, linear: LINEAR, mm_plus_mm: MM_PLUS_MM}
 Stage = Literal["forward", "backward"]
 SHOWN_CANDIDATES = 6
+REASONS = {"table": "It is the first of the table's configs that fits.", "tuned": "It won the race."}
 FOLDING = (
     "A norm's scale is one number a row, so you can fold it into the next product, and then both fuse whole:",
     "  h, squares = gs.linear(x, w1, lambda acc: (acc * gain, acc.float().square().mean(-1, keepdim=True)))",
@@ -66,7 +69,7 @@ class Report:
     """What `explain` found. Print it to read all of it.
 
     `kernels` are in the order they run: the forward's, and then, where gradients are needed, the backward's. The other
-    fields describe the forward.
+    fields describe the forward. `chosen_by` is "config", "table", "tuned" or "heuristic".
     """
 
     backend: str
@@ -100,7 +103,8 @@ def explain(op: Callable[..., Any], *args: Any, target: str | None = None, **opt
     if joint:
         forward = gradient.forward(joint)
         work, numbers = work._replace(program=forward.program), tuple(found.joint_numbers[i] for i in forward.numbers)
-    prepared = plain = prepare(work, card)
+    prepared, chosen_by, account = _selected(work._replace(numbers=numbers), card, device)
+    plain = prepared
     if joint:  # what it takes to save a value is not the user's concern
         plain = prepare(work._replace(program=found.program, settings=Settings("torch")), card)
     unfused += [entry.name for entry in plain.plan.unfused] if plain.plan else []
@@ -111,26 +115,31 @@ def explain(op: Callable[..., Any], *args: Any, target: str | None = None, **opt
         "Plan": _plan(prepared),
     }
     kernels: list[Kernel] = []
-    selection = [f"Back end: {prepared.backend}, because {prepared.why}."]
+    selection = [*account, f"Back end: {prepared.backend}, because {prepared.why}."]
     sections |= _sources(prepared, kernels, "forward")
     if prepared.plan and any(entry.reason == SPANS_TILES for entry in prepared.plan.unfused):
         sections["Plan"] += FOLDING
     if prepared.choice is not None:
         sections["Candidates"] = _candidates(prepared.choice)
-        selection += _selection(prepared.choice, checked)
+        selection += _selection(prepared.choice, checked, REASONS.get(chosen_by))
     elif prepared.triton is not None:
         sections["Candidates"] = triton.candidates(prepared.triton)
-        selection += triton.selection(prepared.triton)
+        selection += triton.selection(prepared.triton, REASONS.get(chosen_by))
     if checked.options.batch_invariant:
         selection.append("It is batch-invariant: nothing that orders a sum depends on the number of rows.")
     sections["Selection"] = selection
-    chosen_by = "config" if kernels and checked.options.config else "heuristic"
     if joint:
         sections |= _backward(checked, operands, found, card, kernels)
     text = "\n\n".join(
         "\n".join([title, *(f"  {line}".rstrip() for line in lines)]) for title, lines in sections.items()
     )
     return Report(prepared.backend, chosen_by, kernels, unfused, text)
+
+
+def _selected(work: Work, card: _target.Target, device: torch.device) -> lookup.Selection:
+    """As the call itself would choose. With `tuned=True` and tensors on the card, that takes a race."""
+    found = online.select(work, card, device)
+    return found._replace(account=(*lookup.miss(work, card), *found.account))
 
 
 def _traced(checked: Request) -> tuple[Request, Trace, list[str], list[str]]:
@@ -211,8 +220,9 @@ def _backward(
     lines, numbers = [], [found.joint_numbers[slot] for slot in split.numbers]
     sections["Backward"] = lines
     if split.program.outputs:
-        prepared = prepare(Work(split.program, (), inputs, META, settings), card)
-        lines += [*_analysis(split.program, numbers, read), *_plan(prepared)]
+        work = Work(split.program, (), inputs, META, settings, numbers=numbers)
+        prepared, _, account = _selected(work, card, checked.device)
+        lines += [*_analysis(split.program, numbers, read), *_plan(prepared), *account]
         lines.append(f"Back end: {prepared.backend}, because {prepared.why}.")
         sections |= _sources(prepared, kernels, "backward")
     else:
@@ -236,8 +246,9 @@ def _products(
 
     def multiply(a: Tensor, b: Tensor) -> Tensor:
         product = request(MATMUL, (a, b), None, (), None, backward_options(checked.options))
-        prepared = prepare(work_of(product, traced(product, ())), card)
+        prepared, _, account = _selected(work_of(product, traced(product, ())), card, checked.device)
         lines.append(f"The gradient of {next(names)}: {_sizes(prepared.problem)}")
+        lines.extend(f"  {line}" for line in account)
         if prepared.choice and prepared.task:
             lines.append(f"  .kernels[{len(kernels)}]: {_describe(prepared.choice.chosen)}")
             lines.extend(f"  {line}" for line in _traffic(prepared.task))
@@ -371,11 +382,11 @@ def _candidates(choice: Choice) -> list[str]:
     return lines
 
 
-def _selection(choice: Choice, checked: Request) -> Iterator[str]:
+def _selection(choice: Choice, checked: Request, why: str | None) -> Iterator[str]:
     pinned = checked.options.config
     among = "of the few that serve every row count" if choice.ranking and choice.ranking.uses_menu else "of all"
     among += f" with config={dict(pinned)}" if pinned else ""
-    yield f"Chosen: {_describe(choice.chosen)}. The cost model gives it the least time {among}."
+    yield f"Chosen: {_describe(choice.chosen)}. {why or f'The cost model gives it the least time {among}.'}"
     for candidate in choice.spilled:
         yield f"Passed over, as it ran out of registers: {_describe(candidate)}."
     yield f"config={asdict(choice.chosen.config)}"

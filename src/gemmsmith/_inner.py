@@ -42,5 +42,5 @@ def run(
     program, numbers, constants = known
     inputs = [*tensors, *constants]
     slot = next((slot for slot, tensor in enumerate(tensors) if tensor is only_if), None)
-    work = Work(program, operands, inputs, device, Settings(batch_invariant=state.on, only_if=slot), outs)
+    work = Work(program, operands, inputs, device, Settings(batch_invariant=state.on, only_if=slot), outs, numbers)
     return _run.runner(work)(operands, inputs, numbers, outs)

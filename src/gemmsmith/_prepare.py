@@ -32,6 +32,12 @@ class Settings(NamedTuple):
     fast_math: bool = False
     batch_invariant: bool = False  # nothing that orders a sum may depend on the number of rows
     only_if: int | None = None  # the slot of a 0-d bool. Where it is false, the outputs may be left as they are
+    tuned: bool = False
+    tf32: bool | None = None  # in place of PyTorch's switch
+
+    @property
+    def uses_tf32(self) -> bool:
+        return tf32_allowed() if self.tf32 is None else self.tf32
 
 
 class Work(NamedTuple):
@@ -47,6 +53,7 @@ class Work(NamedTuple):
     device: torch.device
     settings: Settings = Settings()
     outs: Sequence[Tensor | None] = ()
+    numbers: Sequence[bool | int | float] = ()  # like those that it will be given, for the tuner
 
 
 @dataclass(frozen=True)
@@ -64,7 +71,7 @@ class Prepared:
 def prepare(work: Work, target: Target) -> Prepared:
     program, settings, shape = work.program, work.settings, work.program.nodes[0].shape
     problem = Problem.of(work.operands) if work.operands else Problem.without_product(shape)
-    backend, why = _backend(settings.backend, problem, target)
+    backend, why = backend_for(settings.backend, problem, target)
     pinned = _pinned(dict(settings.config), backend, settings.backend)
     inputs = [_input_layout(tensor, work.device) for tensor in work.inputs]
     planned = plan(program, problem, inputs) if math.prod(shape) else None
@@ -89,7 +96,7 @@ def prepare(work: Work, target: Target) -> Prepared:
         layouts |= {i: Layout.of(out) for i, out in zip(outputs, work.outs, strict=True) if out is not None}
     fields = (target, problem, planned, layouts, settings.fast_math, settings.batch_invariant)
     if backend == "triton":
-        chosen = triton_choose.choose(TritonTask(*fields, tf32_allowed(), writes_out), pinned)
+        chosen = triton_choose.choose(TritonTask(*fields, settings.uses_tf32, writes_out), pinned)
         return Prepared(problem, planned, backend, why, writes_out=writes_out, triton=chosen)
     flags = (i for i in planned.loaded if nodes[i].kind == "input" and nodes[i].args[0] == settings.only_if)
     task = Task(*fields, only_if=next(flags, None))
@@ -106,7 +113,7 @@ def _input_layout(tensor: Tensor, device: torch.device) -> Layout:
     return Layout.of(tensor) if tensor.device == device else Layout(tensor.dtype, contiguous_strides(tensor.shape))
 
 
-def _backend(asked: str | None, problem: Problem, target: Target) -> tuple[str, str]:
+def backend_for(asked: str | None, problem: Problem, target: Target) -> tuple[str, str]:
     """The back end, and why."""
     obstacles = {"hopper": _hopper_obstacle(problem, target), "triton": _triton_obstacle(problem, target)}
     if asked is not None:

@@ -32,7 +32,7 @@ def matmul(
         config: a dict that pins fields of the kernel's config. `explain` lists them.
         fast_math: allow hardware approximations that can show in the stored dtype.
         batch_invariant: True or False, to overrule `gemmsmith.batch_invariant()` for this call.
-        tuned: accepted, and without effect: the cost model chooses.
+        tuned: time the candidates at the first such call, and keep the winner. The backward is tuned too.
     """
     run = _captured if is_dynamo_compiling() else call
     return run(MATMUL, (a, b), epilogue, args, bias, options)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
 from itertools import repeat
 from typing import Any, Protocol
 
@@ -15,14 +14,16 @@ from gemmsmith._backends import reference
 from gemmsmith._backends.hopper import nvrtc
 from gemmsmith._backends.hopper.task import Task as HopperTask
 from gemmsmith._backends.triton import compiler
-from gemmsmith._backends.triton.choose import choose
 from gemmsmith._backends.triton.task import Task as TritonTask
 from gemmsmith._bounded import Bounded
 from gemmsmith._epilogue.plan import Unfused
 from gemmsmith._ir import VIEWS, Program, held
 from gemmsmith._overlap import overlaps
-from gemmsmith._prepare import Prepared, Work, prepare, tf32_allowed
+from gemmsmith._prepare import Prepared, Work, tf32_allowed
 from gemmsmith._problem import ALIGNMENT
+from gemmsmith._tables import lookup, scope
+from gemmsmith._tables.lookup import Selection
+from gemmsmith._target import Target
 
 Numbers = Sequence[bool | int | float]
 Outs = Sequence[Tensor | None]
@@ -53,16 +54,25 @@ class Launcher(Protocol):
 _runners: Bounded[Runner] = Bounded()
 
 
-def runner(work: Work) -> Runner:
+def runner(work: Work, select: Callable[[Work, Target], Selection] = lookup.select) -> Runner:
     """Hashing the program takes some microseconds a node, so a hot path keeps what this returns."""
     layouts = (tuple(map(_layout_key, tensors)) for tensors in (work.operands, work.inputs, work.outs))
-    key = (work.program, work.device, work.settings, *layouts)
+    key = (work.program, work.device, work.settings, scope.stamp, *layouts)
     if (made := _runners.get(key)) is not None:
         return made
-    prepared = prepare(work, _target.of_device(work.device))
-    if prepared.triton and work.operands and work.operands[0].dtype == torch.float32:
-        return _runners.remember(key, SwitchedRunner(work, prepared))
-    return _runners.remember(key, (TorchRunner if prepared.backend == "torch" else KernelRunner)(work, prepared))
+    target = _target.of_device(work.device)
+
+    def make(work: Work) -> Runner:
+        for workload in scope.recordings() if work.settings.backend != "torch" else ():
+            workload._add(work)
+        return runner_of(work, select(work, target).prepared)
+
+    has_switch = target.runs_triton and work.operands and work.operands[0].dtype == torch.float32
+    return _runners.remember(key, SwitchedRunner(work, tf32_allowed, make) if has_switch else make(work))
+
+
+def runner_of(work: Work, prepared: Prepared) -> TorchRunner | KernelRunner:
+    return (TorchRunner if prepared.backend == "torch" else KernelRunner)(work, prepared)
 
 
 def _layout_key(t: Tensor | None) -> Hashable:
@@ -151,6 +161,20 @@ class KernelRunner:
         values: dict[int, Any] = {}
         if plan.head:
             reference.evaluate(program, plan.head, values, inputs, numbers, self.device, plan.loaded, self.invariant)
+        self.launch(operands, inputs, numbers, values, given)
+        tail = [i for i in plan.tail if i not in values]
+        return finish(program, tail, values, inputs, numbers, self.device, self.invariant)
+
+    def launch(
+        self,
+        operands: Sequence[Tensor],
+        inputs: Sequence[Tensor],
+        numbers: Numbers,
+        values: dict[int, Any],
+        given: dict[int, Tensor],
+    ) -> None:
+        """The kernels alone. `values` holds what they load of the head, and gains what they store."""
+        plan = self.plan
         tensors = [copy(operand) if copy else operand for copy, operand in zip(self.copies, operands, strict=True)]
         tensors += [self.load(i, values, inputs) for i in plan.loaded]
         for i, (shape, dtype) in zip(plan.stored, self.results, strict=True):
@@ -160,8 +184,6 @@ class KernelRunner:
         addresses = [tensor.data_ptr() for tensor in tensors]
         for launch in self.launches:
             launch(addresses, launch.pack_numbers(numbers))
-        tail = [i for i in plan.tail if i not in values]
-        return finish(program, tail, values, inputs, numbers, self.device, self.invariant)
 
     def bare(self, inputs: Sequence[Tensor], numbers: Numbers) -> Callable[[Tensor, list[int]], list[Tensor]] | None:
         """The same call with nothing in it but allocations and launches, where it needs no more.
@@ -221,20 +243,16 @@ class KernelRunner:
 
 
 class SwitchedRunner:
-    """For fp32 operands. It reads PyTorch's TF32 switch at each call, so no cache above it needs that in its key."""
+    """A runner for each state of a switch, such as TF32's. It reads that at each call, so no cache above it need."""
 
-    def __init__(self, work: Work, prepared: Prepared) -> None:
-        assert prepared.triton
-        self.work, self.prepared = work._replace(operands=(), inputs=(), outs=()), prepared
-        self.runners = {prepared.triton.task.tf32: KernelRunner(work, prepared)}
-        self.unfused = self.runners[prepared.triton.task.tf32].unfused
+    def __init__(self, work: Work, switch: Callable[[], bool], make: Callable[[Work], Runner]) -> None:
+        self.work, self.switch, self.make = work._replace(operands=(), inputs=(), outs=()), switch, make
+        self.runners = {switch(): (first := make(work))}
+        self.unfused = first.unfused
 
     def __call__(
         self, operands: Sequence[Tensor], inputs: Sequence[Tensor], numbers: Numbers, outs: Outs = ()
     ) -> list[Tensor]:
-        if (tf32 := tf32_allowed()) not in self.runners:
-            first = self.prepared.triton
-            assert first is not None
-            other = choose(replace(first.task, tf32=tf32), first.pinned)
-            self.runners[tf32] = KernelRunner(self.work, replace(self.prepared, triton=other))
-        return self.runners[tf32](operands, inputs, numbers, outs)
+        if (state := self.switch()) not in self.runners:
+            self.runners[state] = self.make(self.work._replace(operands=operands, inputs=inputs, outs=outs))
+        return self.runners[state](operands, inputs, numbers, outs)

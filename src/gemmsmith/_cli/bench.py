@@ -13,7 +13,8 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from gemmsmith._cli import accuracy, chart, machine, options, results, timing
+from gemmsmith import _timing as timing
+from gemmsmith._cli import accuracy, chart, machine, options, results
 from gemmsmith._cli.case import LOSS, Call, Case, Inputs, LossCase, Shape, product
 from gemmsmith._cli.epilogues import BUILT_IN
 from gemmsmith._cli.errors import UsageError, describe

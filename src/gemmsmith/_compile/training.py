@@ -21,6 +21,7 @@ from gemmsmith._compile import ops, saved
 from gemmsmith._compile.recipe import Input, Recipe, Training
 from gemmsmith._problem import ALIGNMENT
 from gemmsmith._request import request
+from gemmsmith._tables import scope
 from gemmsmith._torch import no_autocast
 
 _CHANGED = (
@@ -65,7 +66,7 @@ def _forward(recipe: Recipe, tensors: list[Tensor], sizes: list[int]) -> list[Te
     assert recipe.training is not None
     count = len(recipe.training.inputs)
     numbers, inputs = _numbers(recipe, tensors[count:], sizes), tensors[:count]
-    key = numbers, *[(t.stride(), t.device, t.data_ptr() % ALIGNMENT) for t in inputs]
+    key = numbers, scope.stamp, *[(t.stride(), t.device, t.data_ptr() % ALIGNMENT) for t in inputs]
     if (ready := _forwards.get(key)) is None:
         ready = _forwards.remember(key, _prepare(recipe, recipe.training, tensors, sizes))
         _backwards.remember(numbers, ready)

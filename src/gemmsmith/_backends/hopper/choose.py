@@ -45,7 +45,7 @@ def choose(task: Task, pinned: Mapping[str, Any]) -> Choice:
     check_fields(pinned)
     ranking = Ranking(task, pinned) if task.problem.pairs else None
     tried = []
-    for candidate in _ever_leaner(ranking) if ranking else _pointwise(task):
+    for candidate in _ever_leaner(ranking) if ranking else _pointwise(task, pinned):
         config, staging = candidate.config, candidate.staging
         buffers = partials.buffers(task, tile_groups(config, task), staging.step_groups)
         kernel = _compiled(emit(task, config, staging, buffers), task)
@@ -69,12 +69,13 @@ def _compiled(source: Source, task: Task) -> Kernel:
     return Kernel(source, nvrtc.build(source.text, contract=not task.batch_invariant) if nvrtc.version() else None)
 
 
-def _pointwise(task: Task) -> Iterator[Candidate]:
+def _pointwise(task: Task, pinned: Mapping[str, Any]) -> Iterator[Candidate]:
     """A narrow tile, so that several blocks share a multiprocessor, with ever narrower steps."""
     demand = task.demand
     moved = task.problem.m * task.problem.n * (demand.read_bytes + demand.written_bytes)
     microseconds = (LAUNCH + moved / task.target.bytes_per_ns) / 1e3
-    for width in sorted(CHOICES["block_n"][0], key=lambda width: (width < POINTWISE_GROUPS, width % 32, width)):
+    widths = [pinned["block_n"]] if "block_n" in pinned else CHOICES["block_n"][0]
+    for width in sorted(widths, key=lambda width: (width < POINTWISE_GROUPS, width % 32, width)):
         config = Config(128, width, False, stages=0, band=1)
         if (
             ways := []
@@ -85,6 +86,7 @@ def _pointwise(task: Task) -> Iterator[Candidate]:
             waves = math.ceil(tiles / task.target.multiprocessors)
             yield from (Candidate(config, staging, microseconds, tiles, waves, "device memory") for staging in ways)
             return
+    raise ValueError(f"config {dict(pinned)} fits no kernel without a product.")
 
 
 def _ever_leaner(ranking: Ranking) -> Iterator[Candidate]:

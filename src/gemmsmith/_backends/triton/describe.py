@@ -37,11 +37,11 @@ def candidates(choice: Choice) -> list[str]:
     ]
 
 
-def selection(choice: Choice) -> Iterator[str]:
+def selection(choice: Choice, why: str | None) -> Iterator[str]:
     among = f"of those that meet config={dict(choice.pinned)}" if choice.pinned else "of all candidates"
-    yield f"Chosen: {summary(choice.config)}. It costs the least {among} that fit the card."
-    for config, why in choice.passed_over:
-        yield f"Passed over, as {why}: {summary(config)}."
+    yield f"Chosen: {summary(choice.config)}. {why or f'It costs the least {among} that fit the card.'}"
+    for config, fault in choice.passed_over:
+        yield f"Passed over, as {fault}: {summary(config)}."
     yield f"config={asdict(choice.config)}"
     if binary := choice.kernels[0].binary:
         yield f"{binary.shared_bytes} bytes of shared memory; {binary.spill_bytes} bytes spilled."

@@ -17,6 +17,7 @@ TILES = {(128, 256): 1.0, (128, 128): 0.88, (64, 128): 0.65, (16, 64): 0.15}
 PLAIN_TILES = {(128, 64): 1.0, (64, 64): 0.8, (16, 64): 0.4}  # fp32 without the tensor cores
 LINE_BYTES = 128  # of each row of A and column of B in a stage
 POINTWISE_ELEMENTS, POINTWISE_GROUPS = 4096, 128
+POINTWISE_FIELDS = ("block_m", "block_n", "warps")
 LEAST_SHARE = 4  # steps: fewer would not fill the pipeline
 
 # For one multiprocessor, in a nanosecond.
@@ -36,7 +37,7 @@ class Candidate:
 
 def rank(task: Task, pinned: Mapping[str, Any]) -> list[Candidate]:
     if not task.problem.pairs:
-        return [Candidate(config := _pointwise(task), math.prod(tiles(config, task)), 0.0)]
+        return [Candidate(config := _pointwise(task, pinned), math.prod(tiles(config, task)), 0.0)]
     found: dict[Config, Candidate] = {}
     reasons = []
     for (block_m, block_n), efficiency in _tiles(task).items():
@@ -142,6 +143,10 @@ def _estimate(config: Config, task: Task, efficiency: float) -> Candidate:
     return Candidate(config, count, (time + KERNEL_NS) / 1000)
 
 
-def _pointwise(task: Task) -> Config:
+def _pointwise(task: Task, pinned: Mapping[str, Any]) -> Config:
     width = max(task.least_slots, min(POINTWISE_GROUPS, power_of_two(task.groups)))
-    return Config(max(task.least_rows, POINTWISE_ELEMENTS // width), width, block_k=0, warps=8)
+    config = Config(max(task.least_rows, POINTWISE_ELEMENTS // width), width, block_k=0, warps=8)
+    config = replace(config, **{name: pinned[name] for name in POINTWISE_FIELDS if name in pinned})
+    if config.block_m < task.least_rows or config.block_n < task.least_slots:
+        raise ValueError(f"config {dict(pinned)} fits no kernel: it would cut through a reduction.")
+    return config

@@ -1,0 +1,182 @@
+"""Reads and writes the JSON files of tables and workloads, and words what is wrong in one."""
+
+from __future__ import annotations
+
+import gc
+import json
+import os
+import reprlib
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from gemmsmith._errors import TableError
+
+Json: TypeAlias = Any
+File: TypeAlias = "str | os.PathLike[str]"
+
+VERSION = 1
+MAX_BYTES, MAX_DEPTH = 64 << 20, 32
+MAX_NUMBER = 2**62
+DTYPES = {str(value).removeprefix("torch."): value for value in vars(torch).values() if isinstance(value, torch.dtype)}
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+
+
+@contextmanager
+def within(place: str) -> Iterator[None]:
+    """Puts `place` before the message of any TableError."""
+    try:
+        yield
+    except TableError as error:
+        raise TableError(f"{place}: {error}") from None
+
+
+@contextmanager
+def uncollected() -> Iterator[None]:
+    """A large file makes so many objects, none in a cycle, that looking for cycles would take most of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+def wrong(field: str, value: Json, wanted: str) -> TableError:
+    return TableError(f"{field} is {reprlib.repr(value)}, and must be {wanted}.")
+
+
+def record(name: str, value: Json, needed: Collection[str], known: Collection[str]) -> Mapping[str, Json]:
+    if not isinstance(value, dict):
+        raise wrong(name, value, "an object")
+    for field in needed:
+        if field not in value:
+            raise TableError(f"{name} lacks the field {field!r}.")
+    for field in value:
+        if field not in known:
+            raise TableError(f"{name} has no field {reprlib.repr(field)}. The fields are {', '.join(known)}.")
+    return value
+
+
+def listed(field: str, value: Json) -> list[Json]:
+    if not isinstance(value, list):
+        raise wrong(field, value, "a list")
+    return value
+
+
+def whole(field: str, value: Json, least: int = 0) -> int:
+    if type(value) is not int or not least <= value < MAX_NUMBER:
+        raise wrong(field, value, f"a whole number from {least} to 2^62")
+    return value
+
+
+def wholes(field: str, value: Json) -> tuple[int, ...]:
+    return tuple([whole(field, one) for one in listed(field, value)])
+
+
+def text(field: str, value: Json) -> str | None:
+    if value is not None and not isinstance(value, str):
+        raise wrong(field, value, "text")
+    return value
+
+
+def one_of(field: str, value: Json, known: Collection[str], what: str = "") -> str:
+    if not isinstance(value, str) or value not in known:
+        raise wrong(field, value, what or f"one of {', '.join(known)}")
+    return value
+
+
+def dtype(field: str, value: Json) -> str:
+    return one_of(field, value, DTYPES, "one of PyTorch's dtypes, such as bfloat16")
+
+
+def dtype_name(value: torch.dtype | None) -> str:
+    return str(value).removeprefix("torch.")
+
+
+def read(path: File) -> Json:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise TableError(f"it cannot be read: {error.strerror}.") from None
+    if len(data) > MAX_BYTES:
+        raise TableError(f"it is larger than the limit of {MAX_BYTES >> 20} MiB.")
+    try:
+        return parse(data.decode(json.detect_encoding(data)))
+    except UnicodeDecodeError as error:
+        raise TableError(f"it is not Unicode text: {error}. Save it as UTF-8.") from None
+
+
+def parse(content: str) -> Json:
+    if _depth(content) > MAX_DEPTH:
+        raise TableError(f"it is nested deeper than the limit of {MAX_DEPTH} levels.")
+    try:
+        return json.loads(content, object_pairs_hook=_object)
+    except TableError:
+        raise
+    except ValueError as error:
+        raise TableError(f"it is not valid JSON: {error}.") from None
+
+
+def _depth(content: str) -> int:
+    """Found before parsing, since the parser recurses."""
+    plain = content.encode(errors="replace").replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(plain.translate(None, _NOT_STRUCTURE), np.uint8)
+    is_quote = marks == ord('"')
+    brackets = marks[~(np.logical_xor.accumulate(is_quote) | is_quote)]
+    opens = (brackets == ord("[")) | (brackets == ord("{"))
+    return int((2 * opens.astype(np.int8) - 1).cumsum(dtype=np.int32).max(initial=0))
+
+
+def _object(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
+    made = dict(pairs)
+    if len(made) < len(pairs):
+        twice = next(name for name, _ in pairs if made.pop(name, made) is made)
+        raise TableError(f"an object has the field {twice[:500]!r} twice.")
+    return made
+
+
+def items(document: Json, kind: str, field: str) -> list[Json]:
+    """The list that a file of this kind holds. The version comes first: a newer file may differ in all else."""
+    found = document.get("format") if isinstance(document, dict) else None
+    if found != f"gemmsmith {kind}":
+        raise wrong("format", found, f"'gemmsmith {kind}'" + ", or the file imported from Inductor" * (found is None))
+    if (version := whole("version", document.get("version"), 1)) > VERSION:
+        raise TableError(f"version is {version}, and this release reads up to {VERSION}. Install a newer gemmsmith.")
+    names = ("format", "version", field)
+    return listed(field, record("the file", document, names, (*names, "note"))[field])
+
+
+def save(path: File, kind: str, field: str, objects: Iterable[Mapping[str, Json]]) -> None:
+    """A line for each field and each config, so that a diff shows what changed."""
+
+    def value(name: str, content: Json) -> str:
+        if name == "configs" and content:
+            return "[\n" + ",\n".join(f"        {json.dumps(config)}" for config in content) + "\n      ]"
+        return json.dumps(content, separators=(",", ":") if name == "nodes" else None)
+
+    blocks = (",\n".join(f'      "{name}": {value(name, one[name])}' for name in one) for one in objects)
+    body = ",".join(f"\n    {{\n{block}\n    }}" for block in blocks)
+    write(path, f'{{\n  "format": "gemmsmith {kind}",\n  "version": {VERSION},\n  "{field}": [{body}\n  ]\n}}\n')
+
+
+def write(path: File, content: str) -> None:
+    """A reader sees the old file or the new one, whenever the writer stops."""
+    final = Path(path).expanduser().resolve()
+    draft = final.with_name(f".{os.urandom(8).hex()}.draft")
+    try:
+        with draft.open("wb") as file:
+            file.write(content.encode())
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(final)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,1 @@
+"""Finds the fastest config for a call by timing candidates."""

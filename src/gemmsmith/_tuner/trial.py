@@ -1,0 +1,146 @@
+"""Runs a call's kernels on tensors of its own making, to check and to time them.
+
+What PyTorch computes before and after the kernels is the same for every config, and is never run. So no random number
+is drawn from PyTorch's generator, and no op of the user's is called.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gemmsmith import _run, _timing
+from gemmsmith._epilogue.plan import Plan
+from gemmsmith._ir import held
+from gemmsmith._prepare import Prepared
+from gemmsmith._tables.calls import Blank, Call
+from gemmsmith._tables.table import Config
+
+L2_FILLS = 3
+MAX_BYTES = 2 << 30  # of rotated copies: a narrow view of a wide tensor takes all of that tensor's memory
+REST = 0.5
+SUM_NOISE = 2e-4  # of the largest value: what another order of an epilogue's sums may change
+COMPARED = 1 << 24  # elements at a time
+
+Runner = _run.KernelRunner | _run.TorchRunner
+
+
+class Tensors(NamedTuple):
+    operands: list[Tensor]
+    inputs: list[Tensor]
+    head: dict[int, Tensor]
+    outs: dict[int, Tensor]
+
+
+def is_all_kernel(plan: Plan) -> bool:
+    """Whether the kernels compute just what the torch back end would, so that the two can be raced."""
+    return not plan.head and not plan.tail and sorted(plan.stored) == sorted(plan.program.outputs)
+
+
+class Trial:
+    def __init__(self, call: Call, default: Prepared, device: torch.device) -> None:
+        assert default.plan
+        self.call, self.plan, self.device = call, default.plan, device
+        self.work, self.numbers = call.work()._replace(device=device), (*call.numbers, *default.plan.numbers)
+        self.generator = torch.Generator(device).manual_seed(0)
+        nodes, outputs = self.plan.program.nodes, self.plan.program.outputs
+        self.head = {
+            i: Blank.dense(held(dtype), nodes[i].shape)
+            for i in self.plan.loaded
+            if nodes[i].kind != "input" and (dtype := nodes[i].dtype)
+        }
+        given = zip(outputs, call.outs, strict=False) if is_all_kernel(self.plan) else ()
+        self.outs = {i: out for i, out in given if out}
+        self.exact = self._tensors(exact=True)
+        self.expected = self._run(self.load(default), self.exact._replace(outs=self._outs()))
+
+    def load(self, prepared: Prepared) -> Runner:
+        return _run.runner_of(self.work, prepared)
+
+    def agrees(self, runner: Runner) -> bool:
+        """Whether it gives the default's results."""
+        results = self._run(runner, self.exact)
+        is_right = all(map(_close, results, self.expected))
+        # The next candidate gets this memory, and must not pass by leaving it as it is.
+        for result in results if isinstance(runner, _run.KernelRunner) else self.exact.outs.values():
+            _spoil(result)
+        return is_right
+
+    def race(self, runners: Mapping[Config, Runner], seconds: float) -> dict[Config, float]:
+        calls: dict[Config, Callable[[Tensors], object]]
+        calls = {config: functools.partial(self._run, runner) for config, runner in runners.items()}
+        return _timing.race(calls, self._rotated, self.device, seconds, REST)
+
+    @functools.cached_property
+    def _rotated(self) -> list[Tensors]:
+        blanks = [*self.call.operands, *self.call.inputs, *self.head.values(), *self.outs.values()]
+        used = sum(min(math.prod(one.shape), one.length) * one.dtype.itemsize for one in blanks)
+        taken = sum(one.length * one.dtype.itemsize for one in blanks)
+        count = min(_timing.input_sets_needed(max(used, 1), self.device, L2_FILLS), MAX_BYTES // max(taken, 1))
+        return [self._tensors(exact=False) for _ in range(max(count, 1))]
+
+    def _run(self, runner: Runner, tensors: Tensors) -> list[Tensor]:
+        if isinstance(runner, _run.KernelRunner):
+            values = dict(tensors.head)
+            runner.launch(tensors.operands, tensors.inputs, self.numbers, values, tensors.outs)
+        else:
+            outputs = self.plan.program.outputs
+            outs = [tensors.outs.get(i) for i in outputs] if tensors.outs else ()
+            values = dict(zip(outputs, runner(tensors.operands, tensors.inputs, self.call.numbers, outs), strict=True))
+        return [values[i] for i in self.plan.stored]
+
+    def _tensors(self, exact: bool) -> Tensors:
+        operands = [self._operand(one, place % 2 == 1, exact) for place, one in enumerate(self.call.operands)]
+        head = {i: self._capture(one) for i, one in self.head.items()}
+        return Tensors(operands, list(map(self._capture, self.call.inputs)), head, self._outs())
+
+    def _outs(self) -> dict[int, Tensor]:
+        return {i: _spoil(one.over(self._memory(one))) for i, one in self.outs.items()}
+
+    def _memory(self, blank: Blank, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(blank.length, dtype=dtype or blank.dtype, device=self.device)
+
+    def _operand(self, blank: Blank, is_right: bool, exact: bool) -> Tensor:
+        """Exact ones give the same product in any order of summing, so that no comparison or rounding falls two ways.
+
+        They would not do for timing: a card draws less power on few distinct values, and so runs faster.
+        """
+        memory = self._memory(blank)
+        scale = 2.0 ** -round(math.log2(blank.shape[-2]) / 2) if is_right else 1.0
+        if not blank.dtype.is_floating_point:
+            memory.random_(-127, 128, generator=self.generator)
+        elif exact:
+            memory.random_(-2, 3, generator=self.generator).mul_(scale)
+        else:
+            memory.normal_(std=scale, generator=self.generator)
+        return blank.over(memory)
+
+    def _capture(self, blank: Blank) -> Tensor:
+        """Floats are near one, where most functions are defined. Integers may be indices, so they are zero."""
+        if not blank.dtype.is_floating_point:
+            return blank.over(self._memory(blank).fill_(blank.dtype == torch.bool))
+        memory = self._memory(blank, blank.dtype if blank.dtype.itemsize > 1 else torch.float16)
+        return blank.over(memory.uniform_(0.5, 1.5, generator=self.generator).to(blank.dtype))
+
+
+def _spoil(tensor: Tensor) -> Tensor:
+    """Sets every bit, which makes a float NaN."""
+    tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]).fill_(-1)
+    return tensor
+
+
+def _close(got: Tensor, want: Tensor) -> bool:
+    if not want.is_floating_point():
+        return torch.equal(got, want)
+    limits = torch.finfo(want.dtype)
+    for mine, theirs in zip(got.reshape(-1).split(COMPARED), want.reshape(-1).split(COMPARED), strict=True):
+        mine, theirs = mine.float(), theirs.float()
+        noise = SUM_NOISE * theirs.nan_to_num(0, 0, 0).abs().max().item() + limits.eps * limits.tiny
+        if not torch.allclose(mine, theirs, rtol=2 * limits.eps, atol=noise, equal_nan=True):
+            return False
+    return True
