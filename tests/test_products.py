@@ -163,9 +163,9 @@ def test_the_same_call_gives_the_same_bits(machine):
     assert all(torch.equal(machine.linear(x, w, swiglu), first) for _ in range(5))
 
 
-def test_tuned_and_fast_math_are_accepted(machine):
+def test_fast_math_is_accepted(machine):
     x, w = machine.operands(70, 128, 64)
-    got = machine.linear(x, w, swiglu, tuned=True, fast_math=True)
+    got = machine.linear(x, w, swiglu, fast_math=True)
     torch.testing.assert_close(got.double(), swiglu(x.double() @ w.double().T), rtol=0.01, atol=0.01)
 
 

@@ -239,7 +239,7 @@ def test_a_file_reads_the_same_from_any_editor(file, tmp_path):
     table = gs.Table.load(file(entry(SMALL, TRITON, device='Ünï "[[ \\', m=[1, 9], note="x"), entry({"split_k": 4})))
     table.save(path := tmp_path / "saved.json")
     saved = path.read_text()
-    shuffled = json.dumps(json.loads(saved), sort_keys=True, ensure_ascii=False)
+    shuffled = json.dumps(json.loads(saved), sort_keys=True, ensure_ascii=False).replace(": 64,", ": 64.0,")
     for text, encoding in ((saved, "utf-8"), (saved.replace("\n", "\r\n"), "utf-8-sig"), (shuffled, "utf-16")):
         path.write_bytes(text.encode(encoding))
         assert gs.Table.load(path) == table

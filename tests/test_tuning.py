@@ -1,5 +1,6 @@
 """The tuner, `tuned=True`, workloads, and the commands. Most run on a paper H100, whose times the test decides."""
 
+import contextlib
 import json
 import warnings
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from epilogues import add, swiglu
-from harness import assert_close
+from harness import ON_HOPPER, Machine, assert_close
 
 import gemmsmith as gs
 from gemmsmith import _cache, _timing
@@ -81,7 +82,30 @@ def test_a_training_step_is_recorded_tuned_saved_and_served(card, tmp_path, back
         assert launched["backend"] == (backend or "hopper") and dict(config.fields).items() <= launched.items()
 
 
-def test_the_loss_is_covered(card):
+@contextlib.contextmanager
+def with_tf32():
+    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.fp32_precision = before
+
+
+def test_tf32_has_entries_of_its_own(card):
+    x, w = operands(dtype=torch.float32)
+    with with_tf32():
+        workload = recorded(gs.linear, x, w)
+    favoured = favour_the_last(card)
+    with gs.use_table(tune(workload)):
+        card.launched.clear()
+        gs.linear(x, w)
+        assert not is_run(card, favoured[0])
+        with with_tf32():
+            gs.linear(x, w)
+        assert is_run(card, favoured[0])
+
+
+def test_the_loss_is_covered(card, tmp_path):
     x, w = (t.requires_grad_() for t in operands())
     target = torch.randint(N, (M,))
     favour_the_last(card)
@@ -91,6 +115,8 @@ def test_the_loss_is_covered(card):
         gs.linear_cross_entropy(x, w, target).backward()
 
     assert len(table) >= 4 and all(is_run(card, entry.configs[0]) for entry in table)
+    table.save(path := tmp_path / "table.json")
+    assert main(["table", "check", str(path)]) == 0
 
 
 def test_a_compiled_function_follows_the_table_in_force_when_it_runs(card):
@@ -115,6 +141,11 @@ def test_a_compiled_function_follows_the_table_in_force_when_it_runs(card):
     with gs.use_table(tune(workload)):
         assert all(one != other for one, other in zip(both(compiled), usual, strict=True))
     assert both(compiled) == usual
+
+    card.races.clear()
+    with torch.no_grad():
+        torch.compile(lambda x: gs.linear(x, w, tuned=True), fullgraph=True, backend="aot_eager")(x)
+    assert card.races
 
 
 @pytest.mark.parametrize(("gain", "kept"), [(0.01, True), (0.03, False)])
@@ -339,24 +370,26 @@ def test_a_compiled_table_starts_warm(tmp_path, monkeypatch):
         assert gs.explain(gs.linear, *arguments).chosen_by == "table"
 
 
-def test_real_kernels_are_checked_raced_and_run(machine, monkeypatch):
-    """With no GPU, only a pointwise kernel is tuned: it is the quickest to build, and no other test varies it."""
-    on_gpu = machine.device.type == "cuda"
+@pytest.fixture(params=["hopper", "triton"] if ON_HOPPER else ["triton"])
+def real(request):
+    """The emulator would take seconds to build each of Hopper's candidates."""
+    with Machine(request.param) as ready:
+        yield ready
+
+
+def test_real_kernels_are_checked_raced_and_run(real, monkeypatch):
+    on_gpu = real.device.type == "cuda"
     monkeypatch.setattr(online, "_outcomes", type(online._outcomes)())
-    monkeypatch.setattr(candidates, "MOST", {"hopper": 6 if on_gpu else 1, "triton": 2 if on_gpu else 1})
+    monkeypatch.setattr(candidates, "MOST", {"hopper": 6, "triton": 2 if on_gpu else 1})
     monkeypatch.setattr(_timing, "ROUNDS", 5 if on_gpu else 1)
-    x, w = machine.operands(*((300, 512, 1024) if on_gpu else (40, 128, 64)))
-    gain, seed = machine.randn(len(w)).requires_grad_(), machine.randn(len(x), len(w))
-    x.requires_grad_(on_gpu)
+    x, w = real.operands(*((300, 512, 1024) if on_gpu else (40, 128, 64)))
+    gain, seed = real.randn(len(w)).requires_grad_(), real.randn(len(x), len(w))
+    x.requires_grad_(real.backend == "hopper")
     state = torch.cuda.get_rng_state() if on_gpu else torch.get_rng_state()
-    if not on_gpu:
-        monkeypatch.setattr(candidates, "_hopper_tiles", lambda ranking: iter(()))
-        monkeypatch.setattr(candidates, "_triton_tiles", lambda ranking: iter(()))
-        monkeypatch.setattr(candidates, "variations", lambda *_: [])
 
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*cannot win")
-        y = machine.linear(x, w, torch.mul, gain, tuned=True)
+        y = real.linear(x, w, torch.mul, gain, tuned=True)
         y.backward(seed)
 
     acc = x.double() @ w.double().T
@@ -364,7 +397,7 @@ def test_real_kernels_are_checked_raced_and_run(machine, monkeypatch):
     assert_close(gain.grad, (acc * seed.double()).sum(0), noise=1e-2)
     assert torch.equal(state, torch.cuda.get_rng_state() if on_gpu else torch.get_rng_state())
     timed = [outcome.timed for outcome in online._outcomes.values() if outcome and outcome.microseconds > 0]
-    assert machine.backend == "torch" or max(timed) > 1
+    assert max(timed) > 1
 
 
 def test_on_a_gpu_a_table_is_made_and_a_capture_is_left_alone(gpu, monkeypatch):

@@ -117,7 +117,7 @@ def parse(content: str) -> Json:
     if _depth(content) > MAX_DEPTH:
         raise TableError(f"it is nested deeper than the limit of {MAX_DEPTH} levels.")
     try:
-        return json.loads(content, object_pairs_hook=_object)
+        return json.loads(content, object_pairs_hook=_object, parse_float=_number)
     except TableError:
         raise
     except ValueError as error:
@@ -134,6 +134,11 @@ def _depth(content: str) -> int:
     return int((2 * opens.astype(np.int8) - 1).cumsum(dtype=np.int32).max(initial=0))
 
 
+def _number(spelled: str) -> int | float:
+    """Some tools write 64 as 64.0."""
+    return int(value) if (value := float(spelled)).is_integer() else value
+
+
 def _object(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
     made = dict(pairs)
     if len(made) < len(pairs):
@@ -146,7 +151,8 @@ def items(document: Json, kind: str, field: str) -> list[Json]:
     """The list that a file of this kind holds. The version comes first: a newer file may differ in all else."""
     found = document.get("format") if isinstance(document, dict) else None
     if found != f"gemmsmith {kind}":
-        raise wrong("format", found, f"'gemmsmith {kind}'" + ", or the file imported from Inductor" * (found is None))
+        hint = ". A table of Inductor's must be imported" * (found is None and kind == "table")
+        raise wrong("format", found, f"'gemmsmith {kind}'{hint}")
     if (version := whole("version", document.get("version"), 1)) > VERSION:
         raise TableError(f"version is {version}, and this release reads up to {VERSION}. Install a newer gemmsmith.")
     names = ("format", "version", field)
