@@ -102,7 +102,7 @@ def test_an_fp32_input_neither_widens_nor_rounds_acc(plain, factors):
 
 def test_new_factors_compile_nothing_and_old_ones_trace_nothing(hopper, monkeypatch):
     args, sources, build = arguments(hopper, "addmm"), set(), nvrtc.build
-    monkeypatch.setattr(nvrtc, "build", lambda source: (sources.add(source), build(source))[1])
+    monkeypatch.setattr(nvrtc, "build", lambda source, **flags: (sources.add(source), build(source, **flags))[1])
 
     def check(alpha, beta):
         got = gs.flex_gemm(torch.addmm, args, lambda acc: acc.relu(), gemm_kwargs={"alpha": alpha, "beta": beta})

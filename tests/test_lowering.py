@@ -63,7 +63,9 @@ def test_generated_code_agrees_with_pytorch(case, programs, library):
 def test_cases_reach_every_primitive_and_rule(programs):
     assert len({case.name for case in CASES}) == len(CASES)
     used = {value.op for _, code, _ in programs.values() for value in scalar.walk(code.outputs)}
-    assert used == {x for x in vars(scalar).values() if isinstance(x, scalar.Primitive)}
+    assert used == {x for x in vars(scalar).values() if isinstance(x, scalar.Primitive)} - {
+        scalar.FOLD
+    }  # not pointwise
 
     called = set()
     for case in CASES:

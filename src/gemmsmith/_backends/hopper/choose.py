@@ -90,11 +90,12 @@ def _pointwise(task: Task, pinned: Mapping[str, Any]) -> Iterator[Candidate]:
 
 
 def _ever_leaner(ranking: Ranking) -> Iterator[Candidate]:
-    """The best candidate, and after each the fastest that needs clearly fewer registers."""
-    yield (candidate := ranking.best())
+    """The best candidate, and after each the fastest other that needs clearly fewer registers, or else the fewest."""
+    tried = [ranking.best()]
+    yield tried[0]
     least = ranking.space.kernels.registers.min()
     for saving in (8, 40, 80):
-        needed = registers(candidate.config, ranking.task.demand, candidate.staging)
-        if needed <= least:
-            return
-        yield (candidate := next(ranking.all(max(needed - saving, least))))
+        limit = max(registers(tried[-1].config, ranking.task.demand, tried[-1].staging) - saving, least)
+        if leaner := next((other for other in ranking.all(limit) if other not in tried), None):
+            tried.append(leaner)
+            yield leaner

@@ -147,7 +147,7 @@ def estimate(k: Kernels, demand: Demand, sizes: Sizes, split_k: Array, split_all
 
     band = _band(k, demand, sizes)
     height = minimum(down, maximum(band, room / across))
-    sharers = (minimum(across, room / height), height)
+    sharers = (minimum(across, maximum(room / height, 1)), height)
     filled = (across * groups * k.cluster_n - sizes.groups) * demand.parts / k.cluster_n
     alone, contended = _epilogues(k, demand)
     products = _products(k)
