@@ -123,6 +123,7 @@ def _aligned_room(batches: Sequence[tuple[int, ...]]) -> int:
 
 
 def registers(config: Config, demand: Demand, staging: Staging) -> float:
-    """A guess at what a consumer thread holds at once. The compiler has the last word."""
+    """A guess at what a consumer thread holds at once, out of 240. The compiler has the last word."""
     per_element = demand.element_registers + (0 if staging.unroll else demand.parts * staging.span)
-    return config.accumulators * demand.has_product + per_element * staging.step_groups / 2 + demand.live_values
+    held = config.accumulators * demand.has_product + per_element * staging.step_groups / 2 + demand.live_values
+    return held - 15 * (config.consumers == 1)  # which has 255

@@ -119,10 +119,10 @@ DEVICE void run_product(const Params& params) {
   if (CLUSTER > 1) sync_cluster();
 
   if (warp < 4) {
-    shrink_registers<24>();
+    if constexpr (CONSUMERS > 1) shrink_registers<24>();  // a lone consumer starts with all that a thread can have
     if (warp == 0 && elected()) produce<Operands>(params, Schedule{params.shape});
   } else {
-    grow_registers<CONSUMER_REGISTERS>();
+    if constexpr (CONSUMERS > 1) grow_registers<CONSUMER_REGISTERS>();
     consume<Operands, Epilogue>(params, Schedule{params.shape}, Thread{warp - 4, int(threadIdx.x % 32)});
   }
 }
