@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from gemmsmith._backends.hopper import nvrtc, partials
@@ -90,12 +90,11 @@ def _pointwise(task: Task, pinned: Mapping[str, Any]) -> Iterator[Candidate]:
 
 
 def _ever_leaner(ranking: Ranking) -> Iterator[Candidate]:
-    """The best candidate, and after each the fastest other that needs clearly fewer registers, or else the fewest."""
-    tried = [ranking.best()]
-    yield tried[0]
-    least = ranking.space.kernels.registers.min()
+    """The best candidate, after each the fastest that needs clearly fewer registers, and last one that recomputes."""
+    yield (candidate := ranking.best())
+    demand, least = ranking.task.demand, ranking.space.kernels.registers.min()
     for saving in (8, 40, 80):
-        limit = max(registers(tried[-1].config, ranking.task.demand, tried[-1].staging) - saving, least)
-        if leaner := next((other for other in ranking.all(limit) if other not in tried), None):
-            tried.append(leaner)
-            yield leaner
+        if (needed := registers(candidate.config, demand, candidate.staging)) > least:
+            yield (candidate := next(ranking.all(max(needed - saving, least))))
+    if demand.folds:
+        yield replace(candidate, staging=replace(candidate.staging, recomputes=True))

@@ -105,9 +105,12 @@ class EpilogueWriter:
             after.append(f"{name}.store(p, step, thread);")
         needs = accuracies([value for _, value, _ in results], [dtype for _, _, dtype in results], self.task.fast_math)
 
+        zeros: list[str] = []
+
         def spell(leaf: Value) -> str:
             if isinstance(leaf.source, Product):
-                return f"acc[s][{self.task.plan.columns.locate(leaf.source.column.offset)[1]}][e]"
+                text = f"acc[s][{self.task.plan.columns.locate(leaf.source.column.offset)[1]}][e]"
+                return f"disguised({text}, {zeros[-1]})" if zeros else text
             if isinstance(leaf.source, Number):
                 return self.arguments.number(leaf.source)
             return spelled[leaf if leaf.op is FOLD else leaf.source]
@@ -141,6 +144,7 @@ class EpilogueWriter:
             )
             lines += [f"{name}.finish(thread);" for name in ready.values()]
             spelled |= {fold: f"{name}.result(s, thread.lane, e)" for fold, name in ready.items()}
+            zeros += [self.arguments.count(0)] if self.staging.recomputes else []
             waiting = [fold for fold in waiting if fold not in ready]
         lines += one_pass(results, before, after)
         if whole or segment.spreads:  # a partial result is written when its block ends, which may be past the segment

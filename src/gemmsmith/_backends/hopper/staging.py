@@ -35,6 +35,7 @@ class Staging:
     ring_bytes: int  # of one warp
     vector_bytes: int  # of one consumer
     exchange_bytes: int
+    recomputes: bool = False  # each pass over a span starts from acc, and keeps nothing else of the one before
 
     @property
     def loads_at(self) -> int:
