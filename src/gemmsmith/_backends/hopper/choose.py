@@ -18,8 +18,6 @@ from gemmsmith._backends.hopper.source import Source
 from gemmsmith._backends.hopper.staging import registers, stagings
 from gemmsmith._backends.hopper.task import Task
 
-POINTWISE_GROUPS, POINTWISE_STEP = 64, 32
-
 
 @dataclass(frozen=True)
 class Kernel:
@@ -70,18 +68,17 @@ def _compiled(source: Source, task: Task) -> Kernel:
 
 
 def _pointwise(task: Task, pinned: Mapping[str, Any]) -> Iterator[Candidate]:
-    """A narrow tile, so that several blocks share a multiprocessor, with ever narrower steps."""
+    """One tile, with ever narrower steps."""
     demand = task.demand
-    moved = task.problem.m * task.problem.n * (demand.read_bytes + demand.written_bytes)
-    microseconds = (LAUNCH + moved / task.target.bytes_per_ns) / 1e3
+    moved = demand.read_bytes + demand.written_bytes
+    # Narrow tiles let several blocks share a multiprocessor. But device memory serves many tensors at once 15% faster
+    # in long runs of each.
+    groups, step = (256, 64) if moved >= 8 and task.problem.n >= 2048 else (64, 32)
+    microseconds = (LAUNCH + task.problem.m * task.problem.n * moved / task.target.bytes_per_ns) / 1e3
     widths = [pinned["block_n"]] if "block_n" in pinned else CHOICES["block_n"][0]
-    for width in sorted(widths, key=lambda width: (width < POINTWISE_GROUPS, width % 32, width)):
+    for width in sorted(widths, key=lambda width: (width < groups, width % 32, abs(width - groups))):
         config = Config(128, width, False, stages=0, band=1)
-        if (
-            ways := []
-            if conflict(config, demand)
-            else [s for s in stagings(config, demand) if s.step_groups <= POINTWISE_STEP]
-        ):
+        if ways := [] if conflict(config, demand) else [s for s in stagings(config, demand) if s.step_groups <= step]:
             tiles = math.prod(clusters(config, task))
             waves = math.ceil(tiles / task.target.multiprocessors)
             yield from (Candidate(config, staging, microseconds, tiles, waves, "device memory") for staging in ways)

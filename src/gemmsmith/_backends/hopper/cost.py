@@ -22,53 +22,56 @@ from gemmsmith._backends.hopper.task import Task
 
 Array = NDArray[np.float64]
 
-LAUNCH = 1020.0
-FIRST_STAGE = 3.13  # what a tile's lines add at the start, each
-CLUSTER_LAUNCH = 348.0
+LAUNCH = 1000.0
+FIRST_STAGE = 2.41  # what a tile's lines add at the start, each
+CLUSTER_LAUNCH = 430.0
 # For each stage. A line is 128 bytes of a row of A or a column of B.
-CYCLE = 0.443  # of the tensor cores
-HEAT = 0.318  # what the clock loses with every multiprocessor busy
-OPERAND_READ = 0.374  # by wgmma, for each line
-STAGE = 6.19
-LONE_CONSUMER = 1.75
-RECEIVED_LINE = 0.692  # landing here, whoever asked
-REQUESTED_LINE = 0.0269  # asked of L2 by this block, with every multiprocessor busy
-CROWDED_LINE = 3.26  # on top of that, where other blocks ask for it too
-CLUSTERED_LINE = 3.98  # in place of that, where they are in other clusters
-SHARING = 0.418  # the power of their number by which either falls
-STRADDLING_LINE = 1.48  # on top, where it is not one cache line
-FILLED_LINE = 0.484  # past the last column
-REQUEST = 2.06  # to the copy engine
-LATENCY = 963.0  # of a load, which the stages in flight must cover
-CLUSTER_LATENCY = 62.0
-CAPTURE_LATENCY = 38.0  # for each byte of a group that the other consumer reads meanwhile
-DRIFT = 0.0526  # what blocks that share no loads lose, as they fall out of step over a long sum
+CYCLE = 0.435  # of the tensor cores
+HEAT = 0.324  # what the clock loses with every multiprocessor busy
+OPERAND_READ = 0.383  # by wgmma, for each line
+STAGE = 11.7
+LONE_CONSUMER = 1.36
+RECEIVED_LINE = 0.712  # landing here, whoever asked
+REQUESTED_LINE = 0.0188  # asked of L2 by this block, with every multiprocessor busy
+CROWDED_LINE = 3.11  # on top of that, where other blocks ask for it too
+CLUSTERED_LINE = 3.87  # in place of that, where they are in other clusters
+SHARING = 0.367  # the power of their number by which either falls
+STRADDLING_LINE = 1.52  # on top, where it is not one cache line
+FILLED_LINE = 0.568  # past the last column
+REQUEST = 1.91  # to the copy engine
+LATENCY = 988.0  # of a load, which the stages in flight must cover
+CLUSTER_LATENCY = 69.5
+CAPTURE_LATENCY = 24.3  # for each byte of a group that the other consumer reads meanwhile
+DRIFT = 0.0572  # what blocks that share no loads lose, as they fall out of step over a long sum
 # For each epilogue of a warp.
-TILE = 116.0
-WINDOW = 123.0
-INSTRUCTION = 0.91  # by itself
-CONTENDED_INSTRUCTION = 1.07  # while the other consumer keeps the tensor cores busy
-SPECIAL = 5.06
-LATE_LOAD = 157.0
-LATE_BYTE = 17.0
-MOVED_LINE = 3.33
-CONTENDED_LINE = 0.086  # what it takes from the main loop's loads
-INTERFERENCE = 0.0305  # the part of a hidden epilogue that shows
+TILE = 223.0
+WINDOW = 102.0
+INSTRUCTION = 0.835  # by itself
+CONTENDED_INSTRUCTION = 1.27  # while the other consumer keeps the tensor cores busy
+SPECIAL = 5.49
+LATE_LOAD = 117.0
+LATE_BYTE = 10.4
+MOVED_LINE = 3.39
+CONTENDED_LINE = 0.557  # what it takes from the main loop's loads
+INTERFERENCE = 0.0583  # the part of a hidden epilogue that shows
 # For a shared sum.
-HANDOVER = 1210.0
-GIVEN_LINE = 0.31
-GATHERED_LINE = 0.944
-GATHERING = 140.0  # for each round of loads
-HELPING = 2860.0
+HANDOVER = 811.0
+GIVEN_LINE = 0.128
+GATHERED_LINE = 1.03
+GATHERING = 150.0  # for each round of loads
+HELPING = 3070.0
 # For the whole kernel.
-MEMORY = 0.884  # the time of the bytes moved, over the least
-NARROW_STREAM = 0.116  # what that loses in each multiprocessor that takes no part
-BLEND = 5.41  # how sharply the larger of two costs hides the smaller
-MEMORY_BLEND = 3.35
-HIDING_BLEND = 1.44
-# Not fitted: these keep a kernel from being chosen on a tie.
+MEMORY = 0.869  # the time of the bytes moved, over the least
+NARROW_STREAM = 0.135  # what that loses in each multiprocessor that takes no part
+BLEND = 6.28  # how sharply the larger of two costs hides the smaller
+MEMORY_BLEND = 2.74
+HIDING_BLEND = 1.78
+# Not fitted: the margins by which a kernel must lead, of kinds whose times stray furthest above their estimates.
 SPILL = 1.3
-SHARING_CODE = 1.004
+SHARING_CODE = 1.015
+NARROW_STEPS = 1.05  # of 16 groups, in a large tile
+NARROW_BOXES = 1.02  # of a B whose columns are neighbours in memory
+SHALLOW = 1.02  # three stages or two, with no captures to make room for
 
 
 class Sizes(NamedTuple):
@@ -177,6 +180,9 @@ def estimate(k: Kernels, demand: Demand, sizes: Sizes, split_k: Array, split_all
         k.registers > 226, SPILL, 1
     )
     total = total * where(split_k > 1, SHARING_CODE, 1)
+    total = total * where((k.step_groups == 16) & (k.accumulators > 64), NARROW_STEPS, 1)
+    total = total * where(demand.b_k_major, 1, where(k.b_box < 64, NARROW_BOXES, 1))
+    total = total * where((k.stages < 4) & (demand.read_bytes == 0), SHALLOW, 1)
     bounds = {
         "tensor cores": whole * multiplying + last * last_multiplying,
         "loads from L2": whole * loading + last * last_loading,
