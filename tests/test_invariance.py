@@ -14,6 +14,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils._pytree import tree_leaves
 
 import gemmsmith as gs
+from gemmsmith._backends.hopper import nvrtc
 from gemmsmith._cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore::gemmsmith.FusionWarning")
@@ -248,3 +249,43 @@ def test_bench_times_the_mode_beside_the_default(tmp_path, capsys):
 
     times = json.loads(path.read_text())["cases"][0]["microseconds"]
     assert f"takes {times['batch-invariant'] / times['gemmsmith']:.2f} times the default's" in capsys.readouterr().out
+
+
+def hopper_configs(n, epilogue, captures, **options):
+    """Each kernel's config, for one row and for several."""
+    for m in (1, 7, 4096):
+        x, w = (torch.empty(rows, 64, dtype=torch.bfloat16, device="meta") for rows in (m, n))
+        report = gs.explain(gs.linear, x, w, epilogue, *captures(m), batch_invariant=True, **options)
+        yield [kernel.config for kernel in report.kernels]
+
+
+def test_a_backward_sums_a_row_in_the_same_tiles_when_it_is_alone(monkeypatch):
+    monkeypatch.setattr(nvrtc, "version", lambda: None)
+
+    def captures(m):
+        return torch.empty(m, 1, device="meta", requires_grad=True), torch.empty(m, 2048, device="meta")
+
+    found = hopper_configs(2048, lambda acc, scale, r: F.gelu(acc + r) * scale, captures)
+
+    assert len({configs[1]["block_n"] for configs in found}) == 1
+
+
+@pytest.mark.parametrize("stages", [9, 16])
+def test_so_does_a_product_whose_stages_leave_little_room(monkeypatch, stages):
+    monkeypatch.setattr(nvrtc, "version", lambda: None)
+
+    def captures(m):
+        return [torch.empty(m, 8192, device="meta") for _ in range(3)]
+
+    found = hopper_configs(8192, lambda acc, *r: (acc + sum(r)).sum(-1), captures, config={"stages": stages})
+
+    assert len({configs[0]["block_n"] for configs in found}) == 1
+
+
+def test_a_pinned_split_has_the_same_shares_with_or_without_clusters(hopper):
+    x, w = hopper.operands(7, 32, 512)
+    configs = [{"block_m": 64, "block_n": 16, "split_k": 4, "cluster_m": 1, "cluster_n": size} for size in (1, 2)]
+
+    results = [hopper.linear(x, w, config=c, out_dtype=torch.float32, batch_invariant=True) for c in configs]
+
+    assert torch.equal(*results)

@@ -73,7 +73,8 @@ def _pointwise(task: Task, pinned: Mapping[str, Any]) -> Iterator[Candidate]:
     moved = demand.read_bytes + demand.written_bytes
     # Narrow tiles let several blocks share a multiprocessor. But device memory serves many tensors at once 15% faster
     # in long runs of each.
-    groups, step = (256, 64) if moved >= 8 and task.problem.n >= 2048 else (64, 32)
+    is_wide = moved >= 8 and task.problem.n >= 2048 and not task.needs_fixed_width
+    groups, step = (256, 64) if is_wide else (64, 32)
     microseconds = (LAUNCH + task.problem.m * task.problem.n * moved / task.target.bytes_per_ns) / 1e3
     widths = [pinned["block_n"]] if "block_n" in pinned else CHOICES["block_n"][0]
     for width in sorted(widths, key=lambda width: (width < groups, width % 32, abs(width - groups))):

@@ -23,6 +23,7 @@ Pinned = tuple[tuple[str, Any], ...]
 
 SPLITS = (1, 2, 3, 4, 6, 8, 16, 64)  # each is cut to what fills the device
 HELPED_STAGES = 4  # with more, the shares of a long sum end far apart
+EPILOGUE_BYTES = 64 << 10  # of shared memory: a tile that leaves this much fits with one row's buffers or with many's
 # A menu is made for these row counts, with these weights.
 LADDER = {16: 3, 64: 3, 128: 2, 192: 1, 256: 2, 384: 1, 512: 1, 768: 1, 1024: 2, 1536: 1, 2560: 1, 4096: 1, 16384: 1}
 MENU_SIZE = 6
@@ -114,9 +115,11 @@ def _invariant(task: Task, pinned: Mapping[str, Any]) -> dict[str, Any]:
     fields = {"split_all": pinned.get("split_k", 1) > 1, **pinned}
     if not task.batch_invariant:
         return fields
-    if "block_n" not in fields and any(segment.spreads for segment in task.plan.segments):
+    if "block_n" not in fields and task.needs_fixed_width:
         ideal = 128 if task.problem.n >= 8192 else 64
-        widths = {config.block_n for config, _ in _space(task.demand, tuple(sorted(fields.items()))).ways}
+        tiles = [config for config, _ in _space(task.demand, tuple(sorted(fields.items()))).ways]
+        most = (SHARED_BYTES - EPILOGUE_BYTES) // fields.get("stages", 2)
+        widths = {tile.block_n for tile in tiles if tile.stage_bytes <= most} or {min(tile.block_n for tile in tiles)}
         fields["block_n"] = min(widths, key=lambda width: (width < ideal, abs(width - ideal)))
     return {"split_k": 1, **fields, "split_all": fields.get("split_k", 1) > 1}
 

@@ -58,6 +58,12 @@ class Task:
         """In stages."""
         return sum(math.ceil(pair.k / 64) for pair in self.problem.pairs)
 
+    @property
+    def needs_fixed_width(self) -> bool:
+        """A tile's width orders the terms of a reduction that spans tiles. It must then not follow the demand's bytes,
+        which differ for a lone row: its captures are vectors."""
+        return self.batch_invariant and any(segment.spreads for segment in self.plan.segments)
+
     @cached_property
     def in_place(self) -> set[tuple[int, int]]:
         """The stored nodes and input slots that may be one tensor: each element is read by the warp that stores it."""
