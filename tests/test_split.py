@@ -1,5 +1,7 @@
 """Few rows and long sums: short tiles, and sums that several blocks share."""
 
+import re
+
 import pytest
 import torch
 from epilogues import bias_gelu, rope, swiglu
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 import gemmsmith as gs
 from gemmsmith._backends.hopper import nvrtc
 from gemmsmith._backends.hopper.emit import divisor
+from gemmsmith._backends.triton import compiler
 
 
 def squares(acc, residual):
@@ -81,6 +84,38 @@ def test_a_sum_is_shared_where_tiles_are_few(monkeypatch, shape, splits):
     (usual,), (invariant,) = (gs.explain(gs.linear, x, w, batch_invariant=on).kernels for on in (False, True))
 
     assert (usual.config["split_k"] > 1, invariant.config["split_k"]) == (splits, 1)
+
+
+@pytest.fixture
+def explained(monkeypatch):
+    monkeypatch.setattr(nvrtc, "version", lambda: None)
+    monkeypatch.setattr(compiler, "version", lambda: None)
+
+    def explain(m, n, k, *args, **options):
+        x, w = (torch.empty(rows, k, dtype=torch.bfloat16, device="meta") for rows in (m, n))
+        return str(gs.explain(gs.linear, x, w, *args, **options))
+
+    return explain
+
+
+@pytest.mark.parametrize(("backend", "shares"), [("hopper", 7), ("triton", 8)])
+def test_explain_tells_how_much_memory_the_shares_take(explained, backend, shares):
+    report = explained(4096, 4096, 4096, backend=backend, config={"block_m": 128, "block_n": 128, "split_k": 8})
+
+    (found,) = re.findall(r"([\d,]+) bytes of scratch", report)
+    assert int(found.replace(",", "")) == pytest.approx(shares * 4096 * 4096 * 4, rel=0.02)
+
+
+@pytest.mark.parametrize(("size", "config"), [(2**24, None), (2**18, {"block_m": 64, "block_n": 16, "split_k": 40})])
+def test_more_jobs_than_a_kernel_can_count(explained, size, config):
+    with pytest.raises(ValueError, match="a kernel can count 2147483647"):
+        explained(size, size, 4096, config=config)
+
+
+@pytest.mark.parametrize("invariant", [False, True])
+def test_a_config_that_fits_nothing_is_blamed_on_a_pinned_field(explained, invariant):
+    with pytest.raises(ValueError, match="False} fits no kernel: block_m=192 needs pingpong=True"):
+        explained(7, 512, 512, swiglu, config={"block_m": 192, "pingpong": False}, batch_invariant=invariant)
 
 
 def test_a_share_may_cross_from_one_pair_to_the_next(hopper):

@@ -393,3 +393,5 @@ def _selection(choice: Choice, checked: Request, why: str | None) -> Iterator[st
     binary = choice.kernels[0].binary
     usage = f"{binary.spill_bytes} bytes spilled" if binary else "not compiled, as NVRTC is not installed"
     yield f"{choice.chosen.staging.shared_bytes} bytes of shared memory; {usage}."
+    if choice.scratch:
+        yield f"Each call allocates {sum(choice.scratch):,} bytes of scratch memory."

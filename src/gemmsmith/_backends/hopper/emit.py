@@ -19,12 +19,18 @@ from gemmsmith._backends.hopper.staging import Staging, window_bytes
 from gemmsmith._backends.hopper.task import Task
 from gemmsmith._problem import ALIGNMENT
 
+MAX_JOBS = 2**31 - 1  # a `Divisor` is exact up to here
 EPILOGUE_HEADERS = "types math ptx address geometry window captures store combiners fold epilogue"
 
 
 def emit(task: Task, config: Config, staging: Staging, buffers: dict[int, Buffer]) -> Source:
     tensors = len(task.operands.sides) + len(task.layouts) + len(buffers) + (config.split_k > 1)
     dealt = schedule(config, task)
+    if dealt.jobs > MAX_JOBS:
+        raise ValueError(
+            f"With block_m={config.block_m}, block_n={config.block_n} and split_k={config.split_k}, this product has "
+            f"{dealt.jobs} tiles and shares of tiles, and a kernel can count {MAX_JOBS}. Compute it in parts."
+        )
     arguments = Arguments(tensors, _shape(task, config, dealt), _operand_maps(task, config))
     epilogue = EpilogueWriter(task, config, staging, buffers, arguments).write()
     constants = _epilogue_constants(task, config, staging)

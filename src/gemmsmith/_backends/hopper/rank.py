@@ -168,9 +168,9 @@ def _space(demand: Demand, pinned: Pinned) -> Space:
         for deep, staging in _pipelines(config, demand, "stages" in fields):
             ways += [(replace(deep, **cluster), staging) for cluster in clusters if math.prod(cluster.values()) <= 2]
     if not ways:
-        # The reason that most combinations share lies in the pinned fields.
-        shown = {name: value for name, value in pinned if name != "split_all"}
-        raise ValueError(f"config {shown} fits no kernel: {overflow or statistics.mode(conflicts)}.")
+        shown = {name: value for name, value in pinned if not name.startswith("split")}  # any tile can be split
+        blamed = [reason for reason in conflicts if any(name in reason for name in shown)] or conflicts
+        raise ValueError(f"config {shown} fits no kernel: {overflow or statistics.mode(blamed)}.")
     splits = (fields["split_k"],) if "split_k" in fields else SPLITS
     return Space(tuple(ways), Kernels.of(ways, demand), demand, splits, fields["split_all"])
 

@@ -47,3 +47,5 @@ def selection(choice: Choice, why: str | None) -> Iterator[str]:
         yield f"{binary.shared_bytes} bytes of shared memory; {binary.spill_bytes} bytes spilled."
     else:
         yield "Not compiled, as Triton is not installed."
+    if choice.scratch:
+        yield f"Each call allocates {sum(choice.scratch):,} bytes of scratch memory."
