@@ -384,7 +384,8 @@ def _candidates(choice: Choice) -> list[str]:
 
 def _selection(choice: Choice, checked: Request, why: str | None) -> Iterator[str]:
     pinned = checked.options.config
-    among = "of the few that serve every row count" if choice.ranking and choice.ranking.uses_menu else "of all"
+    is_first = choice.candidates[0] in (choice.chosen, *choice.spilled)
+    among = "of all" if is_first else "of the few that serve every row count"
     among += f" with config={dict(pinned)}" if pinned else ""
     yield f"Chosen: {_describe(choice.chosen)}. {why or f'The cost model gives it the least time {among}.'}"
     for candidate in choice.spilled:

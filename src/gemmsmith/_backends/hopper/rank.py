@@ -28,7 +28,10 @@ EPILOGUE_BYTES = 64 << 10  # of shared memory: a tile that leaves this much fits
 LADDER = {16: 3, 64: 3, 128: 2, 192: 1, 256: 2, 384: 1, 512: 1, 768: 1, 1024: 2, 1536: 1, 2560: 1, 4096: 1, 16384: 1}
 MENU_SIZE = 6
 WORTH_A_KERNEL = 1.01
-ROUND_ROWS = 512  # a multiple of this is a training batch, likely to recur, and gets the best of all kernels
+# A multiple of this is a training batch, likely to recur. It gets the best of all kernels if it is a power of two, or
+# if that is worth leaving the menu for.
+ROUND_ROWS = 512
+WORTH_LEAVING = 1.03
 
 
 @dataclass(frozen=True)
@@ -63,13 +66,17 @@ class Ranking:
         self.key = (task.demand, tuple(sorted(self.pinned.items())))
         self.space = _space(*self.key)
 
-    @property
-    def uses_menu(self) -> bool:
-        return self.sizes.m % ROUND_ROWS > 0
-
     def best(self) -> Candidate:
-        if not self.uses_menu:
-            return next(self.all())
+        m = self.sizes.m
+        if m % ROUND_ROWS:
+            return self._from_menu()
+        fastest = next(self.all())
+        if m.bit_count() == 1:
+            return fastest
+        listed = self._from_menu()
+        return fastest if fastest.microseconds * WORTH_LEAVING < listed.microseconds else listed
+
+    def _from_menu(self) -> Candidate:
         rounded = self.sizes._replace(m=0, depth=_rounded(self.sizes.depth), batches=_rounded(self.sizes.batches))
         rows, shared = zip(*_menu(*self.key, rounded), strict=True)
         found = self.space.estimate(self.sizes, rows)
