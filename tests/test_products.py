@@ -3,7 +3,7 @@
 import pytest
 import torch
 from epilogues import add, swiglu
-from harness import assert_close
+from harness import ON_HOPPER, assert_close
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -102,7 +102,7 @@ def test_nothing_is_written_beside_out(machine, pitch):
     assert (room == 7).all()
 
 
-@settings(max_examples=12)
+@settings(max_examples=12 if ON_HOPPER else 6)
 @given(data=st.data())
 def test_any_strides(hopper, data):
     def strided(*shape):

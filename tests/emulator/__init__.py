@@ -75,6 +75,7 @@ def as_hopper(multiprocessors=4, seed=0):
     real = _target.of_device
     with (
         mock.patch.object(_target, "of_device", lambda device: target if device.type == "cpu" else real(device)),
+        mock.patch.dict(_target.TARGETS, h100=target),  # so that `explain` reports the kernels that run
         mock.patch("gemmsmith._backends.hopper.launch.Launch", Launch),
         mock.patch.object(_call, "_ready", Bounded()),
         mock.patch.multiple(_run, _runners=Bounded(), KernelRunner=KernelRunner),

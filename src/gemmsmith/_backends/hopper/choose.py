@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from gemmsmith._backends.hopper import nvrtc, partials
@@ -33,7 +34,7 @@ class Choice:
     kernels: tuple[Kernel, ...]
     scratch: tuple[int, ...]  # the bytes of each buffer that passes between kernels, or between blocks
 
-    @property
+    @cached_property
     def candidates(self) -> list[Candidate]:
         """Fastest first."""
         return list(self.ranking.all()) if self.ranking else [self.chosen]
