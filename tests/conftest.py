@@ -11,6 +11,8 @@ pytest.register_assert_rewrite("harness")
 
 from harness import ON_HOPPER, Machine  # noqa: E402
 
+from gemmsmith._backends.hopper import choose  # noqa: E402
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -67,7 +69,8 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(params=["hopper", "triton", "torch"])
 def machine(request):
-    with Machine(request.param) as ready:
+    # A larger device takes smaller tiles, which compile faster. `hopper` is the one on which blocks loop over tiles.
+    with Machine(request.param, multiprocessors=24) as ready:
         yield ready
 
 
@@ -75,6 +78,13 @@ def machine(request):
 def hopper():
     with Machine("hopper") as ready:
         yield ready
+
+
+@pytest.fixture
+def values_only(monkeypatch):
+    """For tests of what kernels compute: the emulator builds its own binary, so NVRTC's would go unused."""
+    if not ON_HOPPER:
+        monkeypatch.setattr(choose, "_compiled", lambda source, task: choose.Kernel(source, None))
 
 
 @pytest.fixture

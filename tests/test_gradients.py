@@ -205,6 +205,7 @@ def test_the_backward_is_one_kernel_and_at_most_a_fold(hopper, name, kernels):
     assert sum(kernel.stage == "backward" for kernel in report.kernels) <= kernels + 2  # and two products
 
 
+@pytest.mark.usefixtures("values_only")
 def test_gradients_that_are_wider_than_the_product(hopper):
     def epilogue(acc, wide):
         return acc.view(M, 2, 64).repeat_interleave(4, dim=1), torch.cat((acc, wide.sin()), -1)
@@ -289,6 +290,7 @@ def test_each_operands_gradient_has_its_shape_and_order(plain, left, right, op, 
         assert not operand.numel() or gradient.squeeze().stride() == operand.squeeze().stride()
 
 
+@pytest.mark.usefixtures("values_only")
 def test_batches_on_the_kernels(hopper):
     a, b, bias = trainable(hopper.randn(3, 40, 24), hopper.randn(3, 24, 32, scale=0.2), hopper.randn(3, 1, 32))
     check(hopper, (a, b), op=gs.matmul, bias=bias)
@@ -349,6 +351,7 @@ def test_a_gradient_that_only_passes_through_is_not_copied(plain):
     assert torch.autograd.grad(y, r, seed)[0].data_ptr() == seed.data_ptr()
 
 
+@pytest.mark.usefixtures("values_only")
 def test_gradients_of_any_layout(machine):
     x, w = trainable(*machine.operands(M, N, K))
     y = machine.linear(x, w, swiglu)

@@ -65,6 +65,7 @@ def check_epilogue(machine, epilogue, n, k, dtype=torch.bfloat16):
 
 
 @pytest.mark.parametrize("name", FUSED)
+@pytest.mark.usefixtures("values_only")
 def test_a_row_has_the_same_bits_in_any_batch(machine, name):
     check_epilogue(machine, FUSED[name], 304, 520)
 
@@ -82,6 +83,7 @@ def test_what_is_left_to_pytorch(plain, name):
     check_epilogue(plain, TAILS[name], 333, 40, torch.float32)
 
 
+@pytest.mark.usefixtures("values_only")
 def test_a_tail_after_a_kernel(hopper):
     check_epilogue(hopper, lambda acc, r: (acc + r.sort(-1)[0].sigmoid()).cumsum(-1).sigmoid(), 56, 64)
 
@@ -126,6 +128,7 @@ def gated(acc, scale):
     return swiglu(acc * scale)
 
 
+@pytest.mark.usefixtures("values_only")
 def test_a_rows_gradient_follows_the_mode_of_the_forward(machine):
     rows, parts = batches(machine)
     dtype = torch.float32 if machine.backend == "torch" else torch.bfloat16
@@ -282,6 +285,7 @@ def test_so_does_a_product_whose_stages_leave_little_room(monkeypatch, stages):
     assert len({configs[0]["block_n"] for configs in found}) == 1
 
 
+@pytest.mark.usefixtures("values_only")
 def test_a_pinned_split_has_the_same_shares_with_or_without_clusters(hopper):
     x, w = hopper.operands(7, 32, 512)
     configs = [{"block_m": 64, "block_n": 16, "split_k": 4, "cluster_m": 1, "cluster_n": size} for size in (1, 2)]

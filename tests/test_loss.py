@@ -98,6 +98,7 @@ def test_the_kernels_take_two_uneven_chunks_of_an_odd_vocabulary(hopper, dtype, 
         check(x, weight, target, bias if options else None, torch.tensor(300.0), **options)
 
 
+@pytest.mark.usefixtures("values_only")
 def test_many_chunks_sum_the_weights_gradient_in_fp32(machine, monkeypatch):
     monkeypatch.setattr(_loss_chunks, "LOGITS_BYTES", 1)
 
@@ -123,6 +124,7 @@ def test_a_class_masked_by_the_bias_gets_no_gradient(plain):
 
 
 @pytest.mark.parametrize("size", [10.0, 1e3, 1e5])
+@pytest.mark.usefixtures("values_only")
 def test_large_logits_give_better_gradients_than_eager(machine, size):
     inputs = problem(machine, (300,), dtype=torch.bfloat16, size=size)[:3]
 
@@ -132,6 +134,7 @@ def test_large_logits_give_better_gradients_than_eager(machine, size):
         assert error(got, want) <= max(error(rival, want), 4e-3)
 
 
+@pytest.mark.usefixtures("values_only")
 def test_rows_of_any_loss_keep_their_own_gradients(hopper):
     x, weight, target, bias = problem(hopper, (300,), dtype=torch.bfloat16)
     x *= torch.logspace(-1, 2, 300, device=x.device, dtype=x.dtype)[:, None]
@@ -150,6 +153,7 @@ def test_rows_of_any_loss_keep_their_own_gradients(hopper):
 
 
 @pytest.mark.parametrize("wanted", [False, True])
+@pytest.mark.usefixtures("values_only")
 def test_the_second_try_at_exponentials_runs_only_if_wanted(hopper, wanted):
     x, weight, target, _ = problem(hopper, dtype=torch.bfloat16)
     stored, flag = x.new_full((70, 208), -1.0)[:, :203], torch.tensor(wanted, device=x.device)

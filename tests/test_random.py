@@ -7,6 +7,7 @@ from random_epilogues import Case, check
 
 # The emulator builds each of a case's kernels for the CPU, which takes seconds.
 @pytest.mark.parametrize("seed", range(64) if ON_HOPPER else (1, 4))
+@pytest.mark.usefixtures("values_only")
 def test_kernels(hopper, seed):
     check(Case(seed, hopper.device, max_rows=1200 if ON_HOPPER else 300), gradients=seed % 4 != 3, backend="hopper")
 
