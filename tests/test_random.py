@@ -1,7 +1,8 @@
 """Random epilogues, shapes and strides give float64's values and gradients."""
 
 import pytest
-from harness import ON_HOPPER
+import torch
+from harness import ON_HOPPER, Machine
 from random_epilogues import Case, check
 
 
@@ -10,6 +11,12 @@ from random_epilogues import Case, check
 @pytest.mark.usefixtures("values_only")
 def test_kernels(hopper, seed):
     check(Case(seed, hopper.device, max_rows=1200 if ON_HOPPER else 300), gradients=seed % 4 != 3, backend="hopper")
+
+
+@pytest.mark.parametrize("seed", range(32) if torch.cuda.is_available() else (1, 4))
+def test_triton_kernels(seed):
+    with Machine("triton") as triton:
+        check(Case(seed, triton.device), gradients=seed % 4 != 3, backend="triton")
 
 
 @pytest.mark.parametrize("first", range(0, 60, 10))
