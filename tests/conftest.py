@@ -12,6 +12,7 @@ pytest.register_assert_rewrite("harness")
 from harness import ON_HOPPER, Machine  # noqa: E402
 
 from gemmsmith._backends.hopper import choose  # noqa: E402
+from gemmsmith._target import Target  # noqa: E402
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -33,9 +34,15 @@ def pytest_addoption(parser):
     parser.addoption(
         "--interpret-all", action="store_true", help="with no GPU, run every Triton test in its interpreter"
     )
+    parser.addoption(
+        "--backend",
+        choices=["triton"],  # Hopper's kernels take no fp32, and a usual run covers the other two
+        help="run every test that uses a device on this back end, but for those tied to another",
+    )
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "backend(name): the test is tied to this back end, whatever its fixtures")
     os.environ["GEMMSMITH_WATCHDOG"] = "1"
     torch.set_num_threads(1)
     if not hasattr(config, "workerinput") and "GEMMSMITH_CACHE_DIR" not in os.environ:  # workers inherit it
@@ -50,16 +57,22 @@ def seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture
-def device():
-    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+def backend_of(item, chosen):
+    """The back end that a test runs on under `--backend`, or None if it uses no device."""
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    if marker := item.get_closest_marker("backend"):
+        return marker.args[0]
+    if "hopper" in item.fixturenames:
+        return "hopper"
+    return params.get("machine") or params.get("real") or (chosen if "chosen_backend" in item.fixturenames else None)
 
 
 def pytest_collection_modifyitems(config, items):
-    if torch.cuda.is_available() or config.getoption("--interpret-all"):
-        return
-
     def is_left_out(item):
+        if chosen := config.getoption("--backend"):
+            return backend_of(item, chosen) != chosen
+        if torch.cuda.is_available() or config.getoption("--interpret-all"):
+            return False
         backend = item.callspec.params.get("machine") if hasattr(item, "callspec") else None
         return backend == "triton" and not any(part in item.name for part in INTERPRETED)
 
@@ -67,8 +80,22 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if not is_left_out(item)]
 
 
+@pytest.fixture
+def chosen_backend(request, monkeypatch):
+    """With `--backend`, no card counts as a Hopper one, so calls that name no back end run as they do on an A100."""
+    if chosen := request.config.getoption("--backend"):
+        monkeypatch.setattr(Target, "is_hopper", False)
+    return chosen
+
+
+@pytest.fixture
+def device(plain):
+    """For calls that name no back end."""
+    return plain.device
+
+
 @pytest.fixture(params=["hopper", "triton", "torch"])
-def machine(request):
+def machine(request, chosen_backend):
     # A larger device takes smaller tiles, which compile faster. `hopper` is the one on which blocks loop over tiles.
     with Machine(request.param, multiprocessors=24) as ready:
         yield ready
@@ -88,9 +115,24 @@ def values_only(monkeypatch):
 
 
 @pytest.fixture
-def plain():
-    with Machine("torch") as ready:
+def plain(chosen_backend):
+    """For tests that hold on any back end, and need no kernel."""
+    with Machine(chosen_backend or "torch") as ready:
         yield ready
+
+
+@pytest.fixture
+def card(chosen_backend):
+    """For tests that hold on any back end that has kernels. Those that take `hopper` or `gpu` are Hopper's own."""
+    with Machine(chosen_backend or "hopper") as ready:
+        yield ready
+
+
+@pytest.fixture
+def real_card(card):
+    if card.device.type != "cuda":
+        pytest.skip("needs a GPU that runs this back end")
+    return card
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Runs a product on one back end, and compares it with the user's own function in float64."""
 
 import contextlib
+import importlib
 import warnings
 
 import torch
@@ -57,6 +58,11 @@ class Machine(contextlib.ExitStack):
 
             self.enter_context(interpreter.as_card(self.card))
         return self
+
+    @property
+    def launcher(self):
+        """The class whose calls launch kernels."""
+        return importlib.import_module(f"gemmsmith._backends.{self.backend}.launch").Launch
 
     def randn(self, *shape, dtype=torch.bfloat16, scale=1.0):
         return (torch.randn(shape) * scale).to(dtype).to(self.device)

@@ -338,19 +338,17 @@ def test_checkpointing_saves_only_the_inputs(plain):
     assert saved_bytes(fast, *inputs) == sum(tensor.nbytes for tensor in inputs)
 
 
-def test_the_graphs_hold_our_ops_and_launch_the_eager_kernels(hopper, monkeypatch):
+def test_the_graphs_hold_our_ops_and_launch_the_eager_kernels(card, monkeypatch):
     def layer(x, w, bias):
-        return hopper.linear(x, w, swiglu, bias=bias)
+        return card.linear(x, w, swiglu, bias=bias)
 
     def collect(module, _):
         called.extend(str(node.target) for node in module.graph.nodes if str(node.target).startswith("aten."))
         return make_boxed_func(module)
 
-    from gemmsmith._backends.hopper.launch import Launch
-
-    called, launched, launch = [], [], Launch.__call__
-    monkeypatch.setattr(Launch, "__call__", lambda self, *args: (launched.append(self), launch(self, *args))[1])
-    inputs = trained(*hopper.operands(70, 128, 64), hopper.randn(128))
+    called, launched, launch = [], [], card.launcher.__call__
+    monkeypatch.setattr(card.launcher, "__call__", lambda self, *args: (launched.append(self), launch(self, *args))[1])
+    inputs = trained(*card.operands(70, 128, 64), card.randn(128))
     want, eager = results_and_gradients(layer, *inputs), launched.copy()
     launched.clear()
     got = results_and_gradients(compiled(layer, aot_autograd(fw_compiler=collect), dynamic=True), *inputs)
@@ -456,31 +454,29 @@ def test_inductor_trains_with_changing_rows_and_floats(device, mode):
 
 @pytest.mark.filterwarnings("ignore::gemmsmith.FusionWarning")
 @pytest.mark.parametrize("name", ["swiglu", "square sum", "norm", "largest", "views", "function"])
-def test_inductor_runs_the_kernels_under_autocast(gpu, name):
+def test_inductor_runs_the_kernels_under_autocast(real_card, name):
     def layer(x, w, r):
         with torch.autocast("cuda", torch.bfloat16):
-            return gpu.linear(x, w, EPILOGUES[name], r)
+            return real_card.linear(x, w, EPILOGUES[name], r)
 
     fast = compiled(layer, "inductor")
     for rows in (200, 77):
-        inputs = trained(*gpu.operands(rows, 128, 72, torch.float32), gpu.randn(rows, 128))
+        inputs = trained(*real_card.operands(rows, 128, 72, torch.float32), real_card.randn(rows, 128))
         torch._dynamo.mark_dynamic(inputs[0], 0)
         torch._dynamo.mark_dynamic(inputs[2], 0)
         assert_trains_alike(fast, layer, *inputs)
 
 
-def test_reduce_overhead_replays_the_kernels_from_a_cuda_graph(gpu):
+def test_reduce_overhead_replays_the_kernels_from_a_cuda_graph(real_card):
     def mlp(x, up, down):
-        return gpu.linear(gpu.linear(x, up, swiglu), down, torch.tanh)
-
-    from gemmsmith._backends.hopper.launch import Launch
+        return real_card.linear(real_card.linear(x, up, swiglu), down, torch.tanh)
 
     fast = compiled(mlp, "inductor", mode="reduce-overhead")
     for step in range(5):
-        inputs = trained(*gpu.operands(200, 256, 64), gpu.randn(48, 128, scale=0.1))
+        inputs = trained(*real_card.operands(200, 256, 64), real_card.randn(48, 128, scale=0.1))
         want = results_and_gradients(mlp, *inputs)
         torch.compiler.cudagraph_mark_step_begin()
-        with mock.patch.object(Launch, "__call__", None) if step == 4 else contextlib.nullcontext():
+        with mock.patch.object(real_card.launcher, "__call__", None) if step == 4 else contextlib.nullcontext():
             assert_same(results_and_gradients(fast, *inputs), want)
 
 

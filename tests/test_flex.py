@@ -57,8 +57,8 @@ def test_gradients_reach_every_argument_and_capture(plain, name, factors):
 
 
 @pytest.mark.parametrize(("name", "factors"), CALLS, ids=str)
-def test_the_kernels_give_values_and_gradients(gpu, name, factors):
-    op, args = getattr(torch, name), [arg.requires_grad_() for arg in arguments(gpu, name)]
+def test_the_kernels_give_values_and_gradients(real_card, name, factors):
+    op, args = getattr(torch, name), [arg.requires_grad_() for arg in arguments(real_card, name)]
 
     got = gs.flex_gemm(op, args, gated, gemm_kwargs=factors)
 
@@ -137,8 +137,8 @@ def test_kernel_options_become_ours(plain, monkeypatch, given, options):
     assert gs.flex_gemm(torch.mm, arguments(plain, "mm"), gated, kernel_options=given) == options
 
 
-def test_a_partial_config_runs_and_foreign_fields_are_named(hopper):
-    a, b = arguments(hopper, "mm")
+def test_a_partial_config_runs_and_foreign_fields_are_named(card):
+    a, b = arguments(card, "mm")
 
     with pytest.warns(UserWarning, match="ignores max_swizzle_size") as caught:
         got = gs.flex_gemm(torch.mm, (a, b), F.relu, kernel_options={"config": {"tile_n": 64, "max_swizzle_size": 8}})

@@ -122,10 +122,10 @@ def test_fuses_in_large_tiles(hopper, name, config):
 
 @pytest.mark.parametrize("gate", [swiglu, interleaved_swiglu])
 @pytest.mark.parametrize(("width", "k_major"), [(104, False), (100, False), (101, True), (1, True)])
-def test_gates_of_any_width_and_order(hopper, gate, width, k_major):
-    x, w = hopper.operands(70, 2 * width, 64)
+def test_gates_of_any_width_and_order(card, gate, width, k_major):
+    x, w = card.operands(70, 2 * width, 64)
     b = w.T if k_major else w.T.contiguous()
-    hopper.check(gs.matmul, x, b, lambda acc: (gate(acc), acc), bias=hopper.randn(2 * width))
+    card.check(gs.matmul, x, b, lambda acc: (gate(acc), acc), bias=card.randn(2 * width))
     if k_major or width % 8 == 0:
         assert "copy made" not in str(gs.explain(gs.matmul, x, b, gate))
 

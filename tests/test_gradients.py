@@ -195,22 +195,23 @@ def test_in_bfloat16_they_are_as_near_as_eagers_and_save_no_more(plain, name):
         ("rms per head", 2),
     ],
 )
-def test_the_backward_is_one_kernel_and_at_most_a_fold(hopper, name, kernels):
-    operands, epilogue, *args = case(hopper, name, BF16)
-    check(hopper, operands, epilogue, *args, slack=2 if name == "logsumexp" else 1)  # it exponentiates a rounded result
+def test_the_backward_is_one_kernel_and_at_most_a_fold(card, name, kernels):
+    operands, epilogue, *args = case(card, name, BF16)
+    check(card, operands, epilogue, *args, slack=2 if name == "logsumexp" else 1)  # it exponentiates a rounded result
 
     report = gs.explain(gs.linear, *operands, epilogue, *args)
-    assert_compiles_cleanly(report)
     assert "Not fused" not in str(report)
-    assert sum(kernel.stage == "backward" for kernel in report.kernels) <= kernels + 2  # and two products
+    if card.backend == "hopper":  # Triton's split sums take a second kernel
+        assert_compiles_cleanly(report)
+        assert sum(kernel.stage == "backward" for kernel in report.kernels) <= kernels + 2  # and two products
 
 
 @pytest.mark.usefixtures("values_only")
-def test_gradients_that_are_wider_than_the_product(hopper):
+def test_gradients_that_are_wider_than_the_product(card):
     def epilogue(acc, wide):
         return acc.view(M, 2, 64).repeat_interleave(4, dim=1), torch.cat((acc, wide.sin()), -1)
 
-    check(hopper, trainable(*hopper.operands(M, 128, K)), epilogue, *trainable(hopper.randn(M, 400)))
+    check(card, trainable(*card.operands(M, 128, K)), epilogue, *trainable(card.randn(M, 400)))
 
 
 def test_a_norm_and_a_partial_rope_fuse_in_the_backward(plain):
@@ -291,11 +292,11 @@ def test_each_operands_gradient_has_its_shape_and_order(plain, left, right, op, 
 
 
 @pytest.mark.usefixtures("values_only")
-def test_batches_on_the_kernels(hopper):
-    a, b, bias = trainable(hopper.randn(3, 40, 24), hopper.randn(3, 24, 32, scale=0.2), hopper.randn(3, 1, 32))
-    check(hopper, (a, b), op=gs.matmul, bias=bias)
-    x, w = trainable(hopper.randn(3, 50, K), hopper.randn(N, K))
-    check(hopper, (x, w))
+def test_batches_on_the_kernels(card):
+    a, b, bias = trainable(card.randn(3, 40, 24), card.randn(3, 24, 32, scale=0.2), card.randn(3, 1, 32))
+    check(card, (a, b), op=gs.matmul, bias=bias)
+    x, w = trainable(card.randn(3, 50, K), card.randn(N, K))
+    check(card, (x, w))
     assert "copy made" not in str(gs.explain(gs.linear, x, w))
 
 
@@ -364,10 +365,10 @@ def test_gradients_of_any_layout(machine):
             assert_near(got, expected, TOLERANCE[BF16])
 
 
-def test_a_gradient_with_no_memory(hopper):
-    x, w = trainable(*hopper.operands(M, N, K))
+def test_a_gradient_with_no_memory(card):
+    x, w = trainable(*card.operands(M, N, K))
 
-    hopper.linear(x, w, swiglu).sgn().sum().backward()
+    card.linear(x, w, swiglu).sgn().sum().backward()
 
     assert not x.grad.any() and not w.grad.any()
 
@@ -505,14 +506,14 @@ def test_random_numbers_are_not_drawn_again(plain):
 
 def test_casts_round_the_value_and_pass_the_gradient_as_eagers_do(plain):
     def epilogue(acc):
-        return acc.to(torch.float8_e4m3fn), (acc / 3).to(BF16).float().square()
+        return acc.to(torch.float8_e4m3fn), (acc * (1 + 2**-9)).to(BF16).float().square()  # every sum is exact
 
     x, w = trainable(plain.integers(9, 8, dtype=FP32), plain.integers(16, 8, dtype=FP32))
     seeds = plain.integers(9, 16).to(torch.float8_e4m3fn), torch.ones(9, 16, device=plain.device)
 
     results = plain.linear(x, w, epilogue), epilogue(F.linear(x, w))
 
-    torch.testing.assert_close(*(torch.autograd.grad(y, (x, w), seeds) for y in results))
+    torch.testing.assert_close(*(torch.autograd.grad(y, (x, w), seeds) for y in results), rtol=0, atol=0)
 
 
 def test_the_largest_element_is_found_again_after_rounding(plain):
@@ -677,10 +678,10 @@ assert not {"sympy", "torch._dynamo"} & set(sys.modules)
 
 
 @pytest.mark.parametrize("warm", [True, False])
-def test_cuda_graphs_capture_forward_and_backward(gpu, warm):
+def test_cuda_graphs_capture_forward_and_backward(real_card, warm):
     """Without a warm-up, the first backward happens during the capture."""
-    tensors, graph = block_tensors(gpu, BF16), torch.cuda.CUDAGraph()
-    function = partial(block, gpu.linear)
+    tensors, graph = block_tensors(real_card, BF16), torch.cuda.CUDAGraph()
+    function = partial(block, real_card.linear)
     with mock.patch.object(_call, "_ready", Bounded()), mock.patch.object(_run, "_runners", Bounded()):
         if warm:
             gradients_of(function, tensors)
@@ -734,24 +735,24 @@ def negated(tensor):
 
 
 @pytest.mark.parametrize("which", range(5))
-def test_tensors_with_the_negative_bit(hopper, which):
-    tensors = [*hopper.operands(M, N, K), hopper.randn(M, N), hopper.randn(N), hopper.randn(M, N)]
-    expected = hopper.linear(*tensors[:2], add, tensors[2], bias=tensors[3], out=tensors[4]).clone()
+def test_tensors_with_the_negative_bit(card, which):
+    tensors = [*card.operands(M, N, K), card.randn(M, N), card.randn(N), card.randn(M, N)]
+    expected = card.linear(*tensors[:2], add, tensors[2], bias=tensors[3], out=tensors[4]).clone()
     tensors[4].zero_()
     x, w, r, bias, out = (negated(t) if i == which else t for i, t in enumerate(tensors))
 
     for _ in range(2):
-        assert hopper.linear(x, w, add, r, bias=bias, out=out) is out
+        assert card.linear(x, w, add, r, bias=bias, out=out) is out
         assert torch.equal(out, expected)
 
 
-def test_the_negative_bit_with_gradients(hopper):
-    x, w = trainable(*hopper.operands(M, N, K))
-    seed = hopper.randn(M, N // 2)
+def test_the_negative_bit_with_gradients(card):
+    x, w = trainable(*card.operands(M, N, K))
+    seed = card.randn(M, N // 2)
 
-    got = torch.autograd.grad(hopper.linear(negated(x), w, swiglu), (x, w), negated(seed))
+    got = torch.autograd.grad(card.linear(negated(x), w, swiglu), (x, w), negated(seed))
 
-    torch.testing.assert_close(got, torch.autograd.grad(hopper.linear(x, w, swiglu), (x, w), seed), rtol=0, atol=0)
+    torch.testing.assert_close(got, torch.autograd.grad(card.linear(x, w, swiglu), (x, w), seed), rtol=0, atol=0)
 
 
 def test_transforms_are_refused_by_name(plain):

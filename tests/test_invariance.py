@@ -72,10 +72,10 @@ def test_a_row_has_the_same_bits_in_any_batch(machine, name):
 
 @pytest.mark.parametrize("name", FUSED)
 @pytest.mark.parametrize("shape", [(4096, 4096), (16, 7168), (512, 16384), (128256, 256)], ids=str)
-def test_at_sizes_that_invite_a_split_sum(gpu, name, shape):
-    rows, parts = batches(gpu)
-    (x, w), r = gpu.operands(rows, *shape), gpu.randn(rows, shape[0], dtype=torch.float32)
-    assert_invariant(lambda x, r: gpu.linear(x, w, FUSED[name], r, out_dtype=torch.float32), (x, r), parts)
+def test_at_sizes_that_invite_a_split_sum(real_card, name, shape):
+    rows, parts = batches(real_card)
+    (x, w), r = real_card.operands(rows, *shape), real_card.randn(rows, shape[0], dtype=torch.float32)
+    assert_invariant(lambda x, r: real_card.linear(x, w, FUSED[name], r, out_dtype=torch.float32), (x, r), parts)
 
 
 @pytest.mark.parametrize("name", TAILS)
@@ -84,8 +84,8 @@ def test_what_is_left_to_pytorch(plain, name):
 
 
 @pytest.mark.usefixtures("values_only")
-def test_a_tail_after_a_kernel(hopper):
-    check_epilogue(hopper, lambda acc, r: (acc + r.sort(-1)[0].sigmoid()).cumsum(-1).sigmoid(), 56, 64)
+def test_a_tail_after_a_kernel(card):
+    check_epilogue(card, lambda acc, r: (acc + r.sort(-1)[0].sigmoid()).cumsum(-1).sigmoid(), 56, 64)
 
 
 @pytest.mark.parametrize(("n", "k"), [(1, 2051), (33, 2051), (40001, 8)])
@@ -117,7 +117,7 @@ def test_batched_and_summed_products(plain):
     a, b = plain.randn(9, 5, 301, dtype=torch.float32), plain.randn(9, 301, 3, dtype=torch.float32)
     parts = [slice(0, 1), slice(3, 8)]
     assert_invariant(plain.matmul, (a, b), parts)
-    assert_invariant(lambda a: gs.mm_plus_mm(a, b[0], a, b[1], backend="torch"), (a,), parts)
+    assert_invariant(lambda a: gs.mm_plus_mm(a, b[0], a, b[1], backend=plain.backend), (a,), parts)
     with gs.batch_invariant():
         assert torch.equal(plain.matmul(a[2, 3], b[0]), plain.matmul(a, b[0])[2, 3])
         plain.check(gs.matmul, a[:, None], b[:2])

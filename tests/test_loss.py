@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import ON_HOPPER
 from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
@@ -91,8 +90,8 @@ def test_loss_and_gradients_match_pytorch(plain, reduction, options):
 @pytest.mark.parametrize(
     ("dtype", "options"), [(torch.bfloat16, {}), (torch.float16, EVERYTHING)], ids=["bf16", "fp16"]
 )
-def test_the_kernels_take_two_uneven_chunks_of_an_odd_vocabulary(hopper, dtype, options):
-    x, weight, target, bias = problem(hopper, (530,), 331, 64, dtype)
+def test_the_kernels_take_two_uneven_chunks_of_an_odd_vocabulary(card, dtype, options):
+    x, weight, target, bias = problem(card, (530,), 331, 64, dtype)
 
     with unwritten_memory_as_nan():
         check(x, weight, target, bias if options else None, torch.tensor(300.0), **options)
@@ -340,7 +339,7 @@ def test_no_allocation_is_near_the_size_of_the_logits(reduction):
     assert logits_bytes / 20 < max(event.self_cpu_memory_usage for event in watched.events()) < logits_bytes / 3
 
 
-@pytest.mark.skipif(not ON_HOPPER, reason="needs a Hopper GPU")
+@pytest.mark.usefixtures("real_card")
 @pytest.mark.parametrize(("rows", "dtype"), [(8192, torch.bfloat16), (16384, torch.bfloat16), (8192, torch.float16)])
 def test_llamas_head_takes_at_most_one_and_a_half_gib(rows, dtype):
     x = torch.randn(rows, 2048, dtype=dtype, device="cuda")
@@ -356,8 +355,8 @@ def test_llamas_head_takes_at_most_one_and_a_half_gib(rows, dtype):
     assert error(dx[-64:], want) < TOLERANCE[dtype]
 
 
-def test_a_cuda_graph_follows_its_inputs(gpu):
-    inputs, later = (problem(gpu, (530,), 331, 64, torch.bfloat16)[:3] for _ in range(2))
+def test_a_cuda_graph_follows_its_inputs(real_card):
+    inputs, later = (problem(real_card, (530,), 331, 64, torch.bfloat16)[:3] for _ in range(2))
     want = step(gs.linear_cross_entropy, *later)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -77,9 +77,9 @@ def test_batches_broadcast_as_in_torch(machine, left, right):
     machine.check(gs.matmul, a, b, add, machine.randn(*(a.float() @ b.float()).shape))
 
 
-def test_attention_heads_need_no_copy(hopper):
-    q, k = (hopper.randn(2, 50, 3, 64).transpose(1, 2) for _ in range(2))
-    hopper.check(gs.matmul, q, k.mT, lambda acc, mask: acc / 8 + mask, hopper.randn(2, 1, 1, 50))
+def test_attention_heads_need_no_copy(card):
+    q, k = (card.randn(2, 50, 3, 64).transpose(1, 2) for _ in range(2))
+    card.check(gs.matmul, q, k.mT, lambda acc, mask: acc / 8 + mask, card.randn(2, 1, 1, 50))
     assert "copy made" not in str(gs.explain(gs.matmul, q, k.mT))
 
 
@@ -104,12 +104,12 @@ def test_nothing_is_written_beside_out(machine, pitch):
 
 @settings(max_examples=12 if ON_HOPPER else 6)
 @given(data=st.data())
-def test_any_strides(hopper, data):
+def test_any_strides(card, data):
     def strided(*shape):
         steps = [data.draw(st.sampled_from([1, 1, 1, 2])) for _ in shape]
         pad, start = data.draw(st.sampled_from([0, 3, 8])), data.draw(st.sampled_from([0, 0, 1]))
         order = data.draw(st.permutations(range(len(shape))))
-        room = hopper.randn(*(shape[d] * steps[d] + pad + start for d in order)).permute(
+        room = card.randn(*(shape[d] * steps[d] + pad + start for d in order)).permute(
             [order.index(d) for d in range(len(shape))]
         )
         return room[tuple(slice(start, start + n * step, step) for n, step in zip(shape, steps, strict=True))]
@@ -117,7 +117,7 @@ def test_any_strides(hopper, data):
     batch = data.draw(st.sampled_from([(), (), (2,)]))
     m, n, k = (data.draw(st.sampled_from([1, 8, 24, 67, 136])) for _ in range(3))
     out = strided(*batch, m, n)
-    hopper.check(
+    card.check(
         gs.matmul,
         strided(*batch, m, k),
         strided(*batch, k, 2 * n),

@@ -14,12 +14,14 @@ def test_kernels(hopper, seed):
 
 
 @pytest.mark.parametrize("seed", range(32) if torch.cuda.is_available() else (1, 4))
+@pytest.mark.backend("triton")
 def test_triton_kernels(seed):
     with Machine("triton") as triton:
         check(Case(seed, triton.device), gradients=seed % 4 != 3, backend="triton")
 
 
 @pytest.mark.parametrize("first", range(0, 60, 10))
+@pytest.mark.backend("torch")
 def test_the_torch_back_end(plain, first):
     for seed in range(first, first + 10):
         check(Case(seed, plain.device), gradients=seed % 4 != 3, backend="torch")

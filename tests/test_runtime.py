@@ -19,9 +19,9 @@ def exact(x, w):
 
 
 @pytest.mark.parametrize("warm", [True, False])
-def test_a_cuda_graph_follows_its_inputs(gpu, warm):
-    x, w = gpu.operands(300, 256 if warm else 272, 131)  # an odd K, so that the operands' copies are captured too
-    r = gpu.randn(300, len(w) // 2)
+def test_a_cuda_graph_follows_its_inputs(real_card, warm):
+    x, w = real_card.operands(300, 256 if warm else 272, 131)  # an odd K, so that the operands' copies are captured too
+    r = real_card.randn(300, len(w) // 2)
 
     def call():
         return gs.linear(x, w, lambda acc: swiglu(acc) + r)
@@ -37,8 +37,8 @@ def test_a_cuda_graph_follows_its_inputs(gpu, warm):
     assert_close(y, swiglu(exact(x, w)) + r)
 
 
-def test_each_launch_uses_the_current_stream(gpu):
-    x, w = gpu.operands(256, 256, 256)
+def test_each_launch_uses_the_current_stream(real_card):
+    x, w = real_card.operands(256, 256, 256)
     gs.linear(x, w)
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
@@ -49,8 +49,8 @@ def test_each_launch_uses_the_current_stream(gpu):
     assert_close(y, exact(x, w))
 
 
-def test_a_chain_of_dependent_launches(gpu):
-    x = gpu.randn(1024, 1024)
+def test_a_chain_of_dependent_launches(real_card):
+    x = real_card.randn(1024, 1024)
     shift = torch.eye(1024, dtype=x.dtype, device=x.device).roll(1, 0)
     y = x
     for _ in range(200):
@@ -114,10 +114,10 @@ def test_inference_mode(machine):
 
 
 @pytest.mark.parametrize("n", [2048, 2047])
-def test_more_than_2_to_the_31_elements(gpu, n):
+def test_more_than_2_to_the_31_elements(real_card, n):
     rows = 1_100_000
-    x, w = torch.randn(rows, 8, dtype=torch.bfloat16, device=gpu.device), gpu.randn(n, 8)
-    total = torch.ones(rows, n, dtype=torch.bfloat16, device=gpu.device)
+    x, w = torch.randn(rows, 8, dtype=torch.bfloat16, device=real_card.device), real_card.randn(n, 8)
+    total = torch.ones(rows, n, dtype=torch.bfloat16, device=real_card.device)
     total[-300:] = 2
     gs.linear(x, w, add, total, out=total)
     assert_close(total[-300:], exact(x[-300:], w) + 2)
@@ -125,23 +125,31 @@ def test_more_than_2_to_the_31_elements(gpu, n):
     if n % 8 == 0:
         assert_close(gs.matmul(total, w)[-300:], exact(total[-300:], w.T))
         sparse = total[::100_000]  # a small view of large storage
-        gpu.check(gs.matmul, sparse, w, add, sparse[:, :1])
+        real_card.check(gs.matmul, sparse, w, add, sparse[:, :1])
 
 
-def test_more_than_65535_products(gpu):
-    gpu.check(gs.matmul, gpu.randn(70000, 8, 8), gpu.randn(70000, 8, 8))
+def test_more_than_65535_products(real_card):
+    real_card.check(gs.matmul, real_card.randn(70000, 8, 8), real_card.randn(70000, 8, 8))
 
 
-def test_a_vocabulary_of_50257(gpu):
-    x, w = gpu.operands(300, 50257, 128)
-    gpu.check(gs.linear, x, w)
-    gpu.check(gs.linear, x, w, add, gpu.randn(300, 50304)[:, :50257], out=gpu.randn(300, 50304)[:, :50257])
+def test_a_vocabulary_of_50257(real_card):
+    x, w = real_card.operands(300, 50257, 128)
+    real_card.check(gs.linear, x, w)
+    real_card.check(
+        gs.linear, x, w, add, real_card.randn(300, 50304)[:, :50257], out=real_card.randn(300, 50304)[:, :50257]
+    )
 
 
 @pytest.mark.parametrize("shape", [(3000, 5008, 1000), (4096, 4096, 64), (2048, 16, 7168)], ids=str)
-def test_many_waves(gpu, shape):
+def test_many_waves(real_card, shape):
     m, n, k = shape
-    x, w = gpu.operands(m, n, k)
-    gpu.check(
-        gs.linear, x, w, lambda acc, r, s: swiglu(acc) * s + r, gpu.randn(m, n // 2), gpu.randn(m, 1), bias=gpu.randn(n)
+    x, w = real_card.operands(m, n, k)
+    real_card.check(
+        gs.linear,
+        x,
+        w,
+        lambda acc, r, s: swiglu(acc) * s + r,
+        real_card.randn(m, n // 2),
+        real_card.randn(m, 1),
+        bias=real_card.randn(n),
     )

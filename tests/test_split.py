@@ -125,10 +125,10 @@ def test_a_share_may_cross_from_one_pair_to_the_next(hopper):
 
 
 @pytest.mark.parametrize("config", [None, {"split_k": 8}, {"block_m": 64, "block_n": 16, "split_k": 40}], ids=str)
-def test_a_shared_sum_is_repeatable_on_several_streams_and_in_graphs(gpu, config):
-    inputs = [gpu.operands(16, 512, 8192) for _ in range(6)]
+def test_a_shared_sum_is_repeatable_on_several_streams_and_in_graphs(real_card, config):
+    inputs = [real_card.operands(16, 512, 8192) for _ in range(6)]
     options = {"config": config, "out_dtype": torch.float32}
-    wanted = [gpu.check(gs.linear, *pair, **options) for pair in inputs]
+    wanted = [real_card.check(gs.linear, *pair, **options) for pair in inputs]
     torch.cuda.synchronize()
 
     graphs, results = [torch.cuda.CUDAGraph() for _ in inputs], []

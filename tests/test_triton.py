@@ -23,23 +23,16 @@ TARGETS = ["h100", "h200", "a100", "l4", "b200", "rtx5090", "mi300x"]
 
 
 @pytest.fixture
-def card():
+def card(chosen_backend):
     with Machine("triton") as ready:
         yield ready
 
 
 @pytest.fixture(params=["gpu"] if ON_GPU else ["b200", "mi300x"])
-def any_card(request):
+def any_card(request, chosen_backend):
     """With no GPU, one that has the copy engine and PTX, and one that has neither."""
     with Machine("triton", request.param) as ready:
         yield ready
-
-
-@pytest.fixture
-def real_card(card):
-    if not ON_GPU:
-        pytest.skip("needs a GPU")
-    return card
 
 
 @pytest.fixture
