@@ -1,0 +1,263 @@
+"""Measures and fits the Hopper cost model, `src/gemmsmith/_backends/hopper/cost.py`.
+
+    scripts/python scripts/cost_model.py sweep times.json    on an H100: times many configs of random products
+    scripts/python scripts/cost_model.py fit times.json      anywhere, with SciPy: prints the constants that fit best
+    scripts/python scripts/cost_model.py check               on an H100: tunes products, and compares the untuned choice
+
+Products are layers of public models, with random row counts. Fit and check with different seeds.
+"""
+
+import argparse
+import copy
+import dataclasses
+import functools
+import itertools
+import json
+import multiprocessing
+import os
+import random
+import re
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from gemmsmith import _timing
+from gemmsmith._backends.hopper import choose, cost, nvrtc, rank
+from gemmsmith._backends.hopper.config import Config
+from gemmsmith._backends.hopper.staging import stagings
+from gemmsmith._call import traced, work_of
+from gemmsmith._cli import epilogues
+from gemmsmith._epilogue.captures import read
+from gemmsmith._prepare import prepare
+from gemmsmith._request import MATMUL, request
+from gemmsmith._tables.calls import Call
+from gemmsmith._target import TARGETS
+from gemmsmith._tuner.search import search
+from gemmsmith._tuner.trial import Trial
+
+H100, GPU = TARGETS["h100"], torch.device("cuda", 0)
+# Hidden size, the MLP's inner size, and the width of q, k and v together.
+MODELS = [
+    *((384, 1536, 1152), (512, 2048, 1536), (768, 3072, 2304), (896, 4864, 1152), (1024, 4096, 3072)),
+    *((1152, 6912, 1536), (1280, 5120, 3840), (1536, 8960, 2048), (1600, 6400, 4800), (2048, 5632, 2560)),
+    *((2048, 8192, 3072), (2304, 9216, 4096), (2560, 9728, 6144), (3072, 8192, 9216), (3584, 18944, 4608)),
+    *((4096, 11008, 12288), (4096, 12288, 6144), (5120, 13824, 7168), (7168, 2048, 1536), (8192, 28672, 10240)),
+]
+EPILOGUES = ("none",) * 12 + ("swiglu", "gelu_tanh", "residual")
+MOST_TERMS = 3e11  # about a millisecond
+SLOWEST = 1.4  # times the best estimate
+
+
+class Product(NamedTuple):
+    m: int
+    n: int
+    k: int
+    layout: str
+    epilogue: str
+
+    def __str__(self):
+        return f"{self.m}x{self.n}x{self.k} {self.layout} {self.epilogue}"
+
+    def work(self):
+        def empty(*shape, is_transposed=False):
+            made = torch.empty(shape[::-1] if is_transposed else shape, dtype=torch.bfloat16, device="meta")
+            return made.T if is_transposed else made
+
+        sides = zip(((self.m, self.k), (self.k, self.n)), self.layout, strict=True)
+        operands = [empty(*shape, is_transposed=order == "t") for shape, order in sides]
+        function, args = epilogues.BUILT_IN[self.epilogue].function, ()
+        if self.epilogue == "residual":
+            args = (empty(self.m, self.n),)
+        checked = request(MATMUL, operands, function, args, None, {})
+        return work_of(checked, traced(checked, read(function, args)[1] if function else ()))
+
+
+def products(count, seed):
+    draw, found = random.Random(seed), {}
+    while len(found) < count:
+        hidden, inner, attention = draw.choice(MODELS)
+        n, k = draw.choice(
+            [(hidden, hidden), (attention, hidden), (inner, hidden), (2 * inner, hidden), (hidden, inner)]
+        )
+        rows = 2 ** draw.uniform(*draw.choice([(0, 8), (7, 11), (8, 14)]))
+        m = max(round(rows / (step := draw.choice([1, 8, 128]))), 1) * step
+        epilogue = draw.choice(EPILOGUES)
+        layout = draw.choice(["nt"] * 6 + ["nn", "tn"]) if epilogue == "none" else "nt"
+        if layout == "tn":  # a weight's gradient
+            m, n, k = n, k, max(m, 256)
+        if m * n * k <= MOST_TERMS:
+            found[Product(m, n, k, layout, epilogue)] = None
+    return list(found)
+
+
+def worth_timing(task, count):
+    """The untuned choice, the `count` best estimates, and as many of the next. The first come in other bands too."""
+    ranking = rank.Ranking(task, {})
+    found = ranking.space.estimate(ranking.sizes)
+    times, near = found.nanoseconds, {}
+    for row, column in zip(*np.unravel_index(np.argsort(times, axis=None), times.shape), strict=True):
+        if times[row, column] > SLOWEST * times.min() or len(near) == 8 * count:
+            break
+        near[ranking._candidate(row, found, row, column).config] = None
+    best, others = list(near)[:count], list(near)[count:]
+    others = random.Random(0).sample(others, min(len(others), count))
+    bands = [dataclasses.replace(c, band=band) for c in best[:2] for band in (2 * c.band, c.band // 2) if band]
+    return list(dict.fromkeys([ranking.best().config, *best, *others, *bands]))
+
+
+def compiled(product):
+    """The kernels and scratch of each config that does not spill."""
+    torch.set_num_threads(1)
+    task, made = prepare(product.work(), H100).task, {}
+    is_usual = (product.layout, product.epilogue) == ("nt", "none")  # the others need kernels of their own
+    for config in worth_timing(task, 36 if is_usual else 6):
+        choice = choose.choose(task, dataclasses.asdict(config))
+        if not choice.spilled:
+            kernels = [choose.Kernel(dataclasses.replace(k.source, text=""), k.binary) for k in choice.kernels]
+            launch = kernels[0].source.own_text, kernels[0].source.arguments.pack_sizes()
+            made.setdefault(launch, (config, choice.chosen.staging.step_groups, kernels, choice.scratch))
+    return product, list(made.values())
+
+
+def sweep(options):
+    with multiprocessing.get_context("fork").Pool() as pool:  # before CUDA starts
+        prepared = pool.map(compiled, products(options.count, options.seed), chunksize=1)
+    if not torch.cuda.is_available():
+        raise SystemExit(f"{sum(len(found) for _, found in prepared)} configs are compiled. Timing them takes a GPU.")
+    from gemmsmith._backends.hopper.launch import Launch
+
+    _timing._SAMPLE_US, _timing._LEAST_ROUNDS = 800.0, 3
+    rows = []
+    for product, found in prepared:
+        default = prepare(work := product.work(), H100)
+        trial, runners = Trial(Call.of(work), default, GPU), {}
+        usual = trial.load(default)
+        for place, (_, _, kernels, scratch) in enumerate(found):
+            runner = runners[place] = copy.copy(usual)
+            runner.launches, runner.scratch = [Launch(kernel, 0) for kernel in kernels], scratch
+        times = trial.race(runners, 0.0)
+        timed = [[dataclasses.astuple(one[0]), one[1], round(times[place], 3)] for place, one in enumerate(found)]
+        rows.append([product, timed])
+        Path(options.file).write_text(json.dumps(rows))
+        print(f"{product}: {times[0]:.1f} us untuned, {min(times.values()):.1f} at best", flush=True)
+
+
+class Timings:
+    """All timed configs of the products that make one demand, as columns."""
+
+    def __init__(self, demand, rows):
+        self.demand, ways, sizes, cases = demand, [], [], []
+        for case, (task, timed) in enumerate(rows):
+            for fields, step, _ in timed:
+                config = Config(*fields)
+                ways.append((config, next(s for s in stagings(config, demand) if s.step_groups == step)))
+                sizes.append(cost.Sizes.of(task))
+                cases.append(case)
+        self.kernels, self.cases = cost.Kernels.of(ways, demand), np.array(cases)
+        self.sizes = cost.Sizes(*np.array(sizes, dtype=float).T[:, :, None])
+        self.splits = np.array([[config.split_k] for config, _ in ways], dtype=float)
+        self.logs = np.log([1e3 * microseconds for _, timed in rows for *_, microseconds in timed])
+        self.has_usual_band = self.estimate().band[:, 0] == [config.band for config, _ in ways]
+        self.starts = np.flatnonzero(np.diff(self.cases, prepend=-1))
+        self.losses = self.logs - np.minimum.reduceat(self.logs, self.starts)[self.cases]
+
+    def estimate(self):
+        return cost.estimate(self.kernels, self.demand, self.sizes, self.splits, False)
+
+    def total(self, values):
+        return np.add.reduceat(values, self.starts)
+
+    def residuals(self):
+        """Only the order within a product matters, and most among its best configs."""
+        logs = np.log(self.estimate().nanoseconds[:, 0])
+        weights = self.has_usual_band / (1 + 8 * self.losses)
+        errors = logs - self.logs
+        errors -= 0.85 * (self.total(weights * errors) / self.total(weights))[self.cases]
+        chances = self.has_usual_band * np.exp(-(logs - np.minimum.reduceat(logs, self.starts)[self.cases]) / 0.015)
+        return np.concatenate([weights * errors, 3 * self.total(chances * self.losses) / self.total(chances)])
+
+    def regrets(self):
+        logs = np.where(self.has_usual_band, self.estimate().nanoseconds[:, 0], np.inf)
+        ends = itertools.pairwise([*self.starts, len(logs)])
+        return [np.expm1(self.losses[start + logs[start:end].argmin()]) for start, end in ends]
+
+
+def timings(rows):
+    by_demand = {}
+    for task, timed in rows:
+        by_demand.setdefault(task.demand, []).append((task, timed))
+    return [Timings(*group) for group in by_demand.items()]
+
+
+def report(name, some):
+    regrets = [regret for one in some for regret in one.regrets()]
+    print(f"# {name}: the best estimate is {statistics.mean(regrets):.1%} off, and {max(regrets):.1%} at worst")
+
+
+def fit(options):
+    from scipy.optimize import least_squares
+
+    nvrtc.version = lambda: None  # nothing needs compiling
+    rows = [row for file in options.files for row in json.loads(Path(file).read_text())]
+    rows = [(prepare(Product(*product).work(), H100).task, timed) for product, timed in rows]
+    fitted_part = Path(cost.__file__).read_text().partition("# Not fitted")[0]
+    names = re.findall(r"^([A-Z_]+) = [\d.]+", fitted_part, re.MULTILINE)
+    start = np.log([getattr(cost, name) for name in names])
+
+    def residuals(some, logs):
+        vars(cost).update(zip(names, np.exp(logs), strict=True))
+        return np.concatenate([*(one.residuals() for one in some), 0.03 * (logs - start)])
+
+    def solve(some):
+        residuals(some, least_squares(functools.partial(residuals, some), start, max_nfev=40).x)
+
+    report("before", timings(rows))
+    solve(timings([row for place, row in enumerate(rows) if place % 4]))
+    report("a quarter held out", timings(rows[::4]))
+    solve(everything := timings(rows))
+    report("fitted to all", everything)
+    for name in names:
+        print(f"{name} = {float(f'{getattr(cost, name):.3g}')}")
+
+
+def check(options):
+    gaps, seconds = [], []
+    for place, product in enumerate(products(options.count, options.seed)):
+        with tempfile.TemporaryDirectory() as empty:
+            if place < options.cold:
+                os.environ["GEMMSMITH_CACHE_DIR"], usual = empty, os.environ.get("GEMMSMITH_CACHE_DIR", "")
+                nvrtc._built.cache_clear()
+            started = time.perf_counter()
+            outcome = search(Call.of(product.work()), GPU)
+            seconds.append(time.perf_counter() - started)
+            if place < options.cold:
+                os.environ["GEMMSMITH_CACHE_DIR"] = usual
+        gaps.append(outcome.default_microseconds / outcome.microseconds - 1)
+        print(f"{product}: {outcome}, {gaps[-1]:.1%}, {seconds[-1]:.1f} s: {outcome.config}", flush=True)
+    print(f"The untuned choice is {statistics.mean(gaps):.1%} slower on average, and {max(gaps):.1%} at worst.")
+    print(f"From an empty cache, tuning takes up to {max(seconds[: options.cold], default=0):.1f} s.")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    commands = parser.add_subparsers(required=True)
+    parsers = {run: commands.add_parser(run.__name__) for run in (sweep, fit, check)}
+    for run, count, seed in ((sweep, 200, 1), (check, 40, 0)):
+        parsers[run].add_argument("--count", type=int, default=count, help="of products")
+        parsers[run].add_argument("--seed", type=int, default=seed)
+    parsers[sweep].add_argument("file")
+    parsers[fit].add_argument("files", nargs="+")
+    parsers[check].add_argument("--cold", type=int, default=40, help="how many products start from an empty cache")
+    for run, one in parsers.items():
+        one.set_defaults(run=run)
+    options = parser.parse_args()
+    options.run(options)
+
+
+if __name__ == "__main__":
+    main()
