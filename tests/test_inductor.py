@@ -127,9 +127,12 @@ def test_our_own_entries_are_exported_or_listed(tmp_path):
         entry(triton, {"backend": "torch"}, bias=True),
         entry(triton, epilogue="relu:0"),
         entry(triton, m=[1, 8]),
+        entry(triton, m=2**61, n=2**61, epilogue="add:0"),
     ]
     (path := tmp_path / "table.json").write_text(text_of(*entries))
-    with pytest.warns(UserWarning, match=r"(?s)entries\[0\].*Hopper.*entries\[2\].*epilogue.*entries\[3\].*range"):
+    with pytest.warns(
+        UserWarning, match=r"(?s)entries\[0\].*Hopper.*entries\[2\].*epilogue.*entries\[3\].*range.*large"
+    ):
         exported = export_table(gs.Table.load(path))
 
     assert {text: [config["template_id"] for config in configs] for text, configs in exported.items()} == {
@@ -144,6 +147,38 @@ def test_an_edit_after_import_is_exported(tmp_path):
     import_table({key("mm", A, B): [MM]}).save(path := tmp_path / "table.json")
     path.write_text(path.read_text().replace('"block_m": 32', '"block_m": 16').replace('"m": 256', '"m": 64'))
     assert export_table(path)[key("mm", A[:64], B)][0]["BLOCK_M"] == 16
+
+
+def test_an_edit_keeps_the_other_fields_and_even_k_true(tmp_path):
+    def after(old, new):
+        import_table({key("mm", A, B): [config]}).save(path := tmp_path / "table.json")
+        path.write_text(path.read_text().replace(old, new))
+        ((exported,),) = export_table(path).values()
+        return exported
+
+    config = {**MM, "template_id": "triton::mm_persistent", "EVEN_K": True, "GROUP_M": 4, "template_hash": "1"}
+    assert after('"block_k": 32', '"block_k": 256') == {**config, "BLOCK_K": 256, "EVEN_K": False}
+    assert after('"k": 128', '"k": 100')["EVEN_K"] is False
+
+
+def test_the_last_table_of_a_merge_wins_whether_it_was_imported_or_not(tmp_path):
+    (path := tmp_path / "table.json").write_text(text_of(entry(SMALL)))
+    ours, theirs = gs.Table.load(path), import_table({key("mm", A, B): [MM]})
+    assert (ours.merge(theirs), theirs.merge(ours)) == (theirs, ours)
+    one, other = ({key("addmm", bias, A, B, alpha=1, beta=1): [MM]} for bias in (BIAS, BIAS.expand(M, N)))
+    assert export_table(import_table(one).merge(import_table(other))) == one | other
+
+
+def test_inductor_can_pass_an_exported_config_to_its_template(tmp_path):
+    choice = pytest.importorskip("torch._inductor.kernel_template_choice").KernelTemplateChoice
+    config = {"backend": "triton", "block_m": 32, "block_n": 64, "block_k": 32, "stages": 2, "warps": 2}
+    (path := tmp_path / "table.json").write_text(text_of(entry(config, modes=["tf32"])))
+    ((exported,),) = export_table(path).values()
+    template = SimpleNamespace(choice_or_none=lambda **given: SimpleNamespace(**given))
+    params, inputs = SimpleNamespace(to_kwargs=lambda: exported), SimpleNamespace(nodes=list)
+
+    made = choice(template, params, {"ALLOW_TF32": False}, None, inputs).choice
+    assert (made.BLOCK_N, made.ALLOW_TF32) == (64, False)
 
 
 GOOD = "((torch.float16, [8, 4], [4, 1]), (torch.float16, [4, 2], [2, 1]))+mm"

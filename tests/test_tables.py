@@ -1,6 +1,7 @@
 """Tables: their files, their keys, and which config a call takes from one."""
 
 import json
+import os
 import threading
 import time
 import warnings
@@ -81,6 +82,8 @@ def test_the_most_particular_entry_wins(file):
         assert [width(m=m) for m in (1, 199, 200, 300, 301, 1001)] == [48, 48, 80, 80, 48, "heuristic"]
     with gs.use_table(file(entry(SMALL), entry(OTHER, modes=["fast_math"]))):
         assert (width(), width(fast_math=True)) == (48, 80)
+    with gs.use_table(file(entry(SMALL, operands=[{"dtype": "bfloat16", "strides": [None, None]}] * 2), entry(OTHER))):
+        assert width() == 80
     assert width() == "heuristic"
 
 
@@ -133,6 +136,18 @@ def test_the_variable_names_a_table_that_use_table_overrules(file, monkeypatch):
     monkeypatch.setenv("GEMMSMITH_TABLE", "absent.json")
     with pytest.raises(gs.TableError, match=r"GEMMSMITH_TABLE: absent\.json: it cannot be read"):
         width()
+
+
+def test_a_scope_may_be_kept_nested_in_itself_or_entered_by_hand(file):
+    small, other = gs.use_table(file(entry(SMALL))), gs.use_table(file(entry(OTHER)))
+    with small, other:
+        with small:
+            assert width() == 48
+        assert width() == 80
+    assert (other(width)(), width()) == (80, "heuristic")
+    small.__enter__()
+    assert width() == 48
+    small.__exit__(None, None, None)
 
 
 def test_the_cpu_ignores_tables(file, monkeypatch):
@@ -245,6 +260,38 @@ def test_a_file_reads_the_same_from_any_editor(file, tmp_path):
         assert gs.Table.load(path) == table
 
 
+def test_notes_and_permissions_survive_a_merge(tmp_path):
+    paths = [tmp_path / "a.json", tmp_path / "b.json"]
+    for path, note in zip(paths, ("Zoë's run", "odd \ud800"), strict=True):
+        path.write_text(text_of(entry(SMALL, note=note), note=note))
+    paths[0].chmod(0o640)
+    first, second = map(gs.Table.load, paths)
+    first.merge(second, first).save(paths[0])
+
+    assert json.loads(paths[0].read_bytes())["note"] == "Zoë's run\nodd \ud800"
+    assert '"note": "Zoë\'s run"' in paths[0].read_text(encoding="utf-8")
+    assert paths[0].stat().st_mode & 0o777 == 0o640
+    for mistake in (gs.Table, first.merge):
+        with pytest.raises(TypeError, match=r"Table\.load"):
+            mistake(paths[1])
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MAX_BYTES", 900), ("MAX_VALUES", 40)])
+def test_a_table_that_could_not_be_read_back_is_not_written(file, monkeypatch, limit, value):
+    paths = [file(entry(SMALL, m=m)) for m in range(4)]
+    monkeypatch.setattr(document, limit, value)
+    with pytest.raises(gs.TableError, match=r"table0\.json is not written.*limit"):
+        gs.Table().merge(*map(gs.Table.load, paths)).save(paths[0])
+    assert len(gs.Table.load(paths[0])) == 1
+
+
+def test_a_pipe_is_not_replaced(tmp_path):
+    os.mkfifo(path := tmp_path / "pipe")
+    with pytest.raises(OSError, match="not a regular file"):
+        gs.Table().save(path)
+    assert path.is_fifo()
+
+
 def test_a_failed_save_leaves_the_old_file(file, monkeypatch):
     path = file(entry(SMALL))
     before = path.read_bytes()
@@ -260,7 +307,14 @@ def test_a_failed_save_leaves_the_old_file(file, monkeypatch):
 
 BAD = {
     "": "not valid JSON",
-    "[]": "format is None",
+    "[]": r"it is \[\], and must be an object",
+    "{}": "format is None",
+    "[" + "[]," * 2_000_000: "more than the limit of 4,000,000 values",
+    text_of(entry(SMALL)).replace(
+        "block_m", "block_n"
+    ): r"entries\[0\]: configs\[0\]: it has the field 'block_n' twice",
+    text_of(entry({"inductor": {"a": {}}})): r"configs\[0\]: a is \{\}",
+    text_of(note=[]): "note is",
     "[" * 100_000: "deeper than the limit of 32",
     '{"a": 1, "a": 2}': "the field 'a' twice",
     text_of({"new": 1}, version=2, other=1): "version is 2, and this release reads up to 1",

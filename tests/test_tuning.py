@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import warnings
 
 import paper
@@ -278,6 +279,55 @@ def test_an_interruption_keeps_what_is_finished(card, tmp_path, capsys):
     assert [entry.key.m for entry in gs.Table.load(path)] == [(1, 8), (101, 200)]
 
 
+def test_a_call_that_fails_costs_no_other_its_entry(card, tmp_path):
+    def fail(config):
+        if len(card.races) == 1:
+            raise RuntimeError("no launch")
+        return 1.0
+
+    workload, card.microseconds = recorded(lambda: [gs.linear(*operands(m)) for m in (8, 200)]), fail
+    with pytest.warns(RuntimeWarning, match="8x256x512.*no launch"):
+        assert [entry.key.m for entry in tune(workload)] == [(200, 200)]
+    card.races.clear()
+    assert main(["tune", "8x256x512", "200x256x512", "-o", str(path := tmp_path / "table.json")]) == 1
+    assert len(gs.Table.load(path)) == 1
+
+
+@contextlib.contextmanager
+def edited(path):
+    yield (document := json.loads(path.read_text()))
+    path.write_text(json.dumps(document))
+
+
+def test_tuning_into_a_table_keeps_what_people_and_other_runs_wrote(card, tmp_path):
+    def meanwhile(config):
+        with edited(path) as document:
+            document["note"] = "for the 8B model"
+        return 1.0
+
+    command = ["tune", "64x256x512", "128x256x512", "-o", str(path := tmp_path / "table.json")]
+    assert main([*command, "--backend", "triton"]) == 0
+    with edited(path) as document:
+        document["entries"][0] |= {"note": "decode", "m": [1, 100]}
+    card.microseconds = meanwhile
+    assert main([*command, "--ranges"]) == 0
+
+    saved = json.loads(path.read_text())
+    first, second = saved["entries"][0], saved["entries"][1]
+    assert (saved["note"], first["note"], first["m"], second["m"]) == (
+        "for the 8B model",
+        "decode",
+        [1, 100],
+        [65, 128],
+    )
+    assert [config["backend"] for config in second["configs"]] == ["hopper", "triton"]
+    with edited(path) as document:
+        document["entries"][1] |= {"note": "prefill", "m": [3, 128]}
+        del document["entries"][2:]
+    assert main(["tune", "128x256x512", "-o", str(path), "--again", "--ranges"]) == 0
+    assert [(entry.key.m, entry.note) for entry in gs.Table.load(path)] == [((1, 100), "decode"), ((3, 128), "prefill")]
+
+
 def test_ranges_serve_the_row_counts_between(card):
     def call(m):
         return torch.ones(K, m).bfloat16().T, operands()[1]
@@ -317,7 +367,8 @@ def test_a_saved_workload_keeps_every_kind_of_argument(tmp_path):
 
 
 SCRIPT = """\
-import sys, torch, gemmsmith as gs
+import os, sys, torch, gemmsmith as gs
+os.chdir("elsewhere")
 gs.linear(torch.ones(int(sys.argv[2]), 64).half(), torch.ones(32, 64).half(), torch.relu)
 sys.exit(0)
 """
@@ -330,8 +381,9 @@ def test_the_commands(card, tmp_path, monkeypatch, capsys):
 
     monkeypatch.chdir(tmp_path)
     (tmp_path / "model.py").write_text(SCRIPT)
+    (tmp_path / "elsewhere").mkdir()
     run("tune --save-workload calls.json -- model.py --rows 24")
-    assert card.races == []
+    assert card.races == [] and (tmp_path / "calls.json").exists()
     assert "[1/1] matmul 24x32x64 float16 nt relu:" in run("tune calls.json -o a.json")
     assert "b.json has 4 entries" in run("tune 32x64x64 -e gelu --bias --backward -o b.json")
     assert "Wrote 5 entries" in run("table merge a.json b.json a.json -o all.json")
@@ -349,6 +401,10 @@ def test_the_commands(card, tmp_path, monkeypatch, capsys):
     assert "\n    + hopper" in run("table diff a.json unfit.json", 1)
     assert "NVRTC" in run("table compile a.json", 2)
     assert "calls.json: format is 'gemmsmith workload'" in run("table show calls.json", 1)
+    (tmp_path / "named.json").write_text(re.sub(r'"relu:\w+"', '"relu"', text))
+    assert "no epilogue is named 'relu'" in run("table check named.json", 1)
+    assert "the table itself" in run("table export a.json -o ./a.json", 2)
+    assert "the same file" in run("tune 8x8x8 -o c.json --save-workload c.json", 2)
     assert "-o FILE" in run("tune 8x8x8", 2)
     assert "no script" in run("tune absent.py -o c.json", 2)
     assert "--bias describes shapes" in run("tune calls.json --bias -o c.json", 2)
@@ -407,7 +463,7 @@ def test_on_a_gpu_a_table_is_made_and_a_capture_is_left_alone(gpu, monkeypatch):
     with gs.use_table(table):
         assert gs.explain(gs.linear, x, w, swiglu).chosen_by == "table"
         assert_close(gs.linear(x, w, swiglu), swiglu(x.double() @ w.double().T), noise=1e-3)
-    assert entry.key.device == torch.cuda.get_device_name() and 1 < float(entry.note.split()[0]) < 100
+    assert entry.key.device == torch.cuda.get_device_name() and 1 < float(entry.timing.split()[0]) < 100
 
     monkeypatch.setattr(_timing, "race", None)
     gs.linear(x, w)

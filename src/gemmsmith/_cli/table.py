@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from collections.abc import Callable, Iterator
 
 from gemmsmith import _cache, _target
@@ -81,7 +82,9 @@ def _import(args: argparse.Namespace) -> int:
 def _export(args: argparse.Namespace) -> int:
     """Converts to TorchInductor's lookup table, and lists what that cannot hold."""
     exported = inductor.export_table(args.files[0])
-    document.write(args.output, json.dumps(exported, indent=1) + "\n")
+    if os.path.exists(args.output) and os.path.samefile(args.files[0], args.output):
+        raise UsageError(f"-o {args.output} would replace the table itself, and Inductor's format holds less")
+    document.write(args.output, f"{json.dumps(exported, indent=1)}\n".encode())
     print(f"Wrote {entries(len(exported))} to {args.output}.")
     return 0
 

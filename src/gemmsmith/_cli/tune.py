@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import runpy
 import sys
 from pathlib import Path
@@ -14,7 +15,10 @@ from gemmsmith._cli import options
 from gemmsmith._cli.case import step
 from gemmsmith._cli.errors import UsageError
 from gemmsmith._cli.table import entries
+from gemmsmith._prepare import backend_for
+from gemmsmith._problem import Problem
 from gemmsmith._tables.calls import Call
+from gemmsmith._tables.key import Key
 from gemmsmith._tables.table import Config, Entry
 from gemmsmith._tuner import offline
 
@@ -40,9 +44,14 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("name the table to write with -o FILE, or only record the calls with --save-workload FILE")
     if args.config:
         raise UsageError("--config cannot be tuned: a call that has a config takes nothing from a table")
-    for file in filter(None, (args.output, args.save_workload)):
-        if not Path(file).parent.is_dir():
-            raise UsageError(f"cannot write {file}: there is no folder {Path(file).parent}")
+    output, calls = (name and Path(name).expanduser().resolve() for name in (args.output, args.save_workload))
+    if output == calls:
+        raise UsageError("-o and --save-workload name the same file")
+    if args.backend == "torch":
+        raise UsageError("--backend torch has no configs to tune")
+    for file in filter(None, (output, calls)):
+        if not file.parent.is_dir():
+            raise UsageError(f"cannot write {file}: there is no folder {file.parent}")
     try:
         device = offline.device_for(args.device)
     except (RuntimeError, ValueError) as error:
@@ -51,46 +60,63 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError(
             "tuning needs a GPU. Here, --save-workload without -o records the calls for a machine with one"
         )
-    table = gs.Table.load(args.output) if args.output and Path(args.output).exists() else gs.Table()
+    if output:
+        _saved(output)  # a malformed table should not wait for the script
 
     workload = _workload(args)
     if not len(workload):
         raise UsageError(f"{args.what[0]} makes no call of gemmsmith's that could be tuned")
     if args.save_workload:
-        workload.save(args.save_workload)
+        workload.save(calls)
         print(f"Wrote {len(workload)} calls to {args.save_workload}.")
-    if args.output:
-        _tune(args, list(workload), table, device)
-    return 0
+    return _tune(args, list(workload), output, device) if output else 0
 
 
-def _tune(args: argparse.Namespace, calls: list[Call], table: gs.Table, device: torch.device) -> None:
-    """Saves after each entry, so that a run that is cut short can be taken up again."""
-    target = _target.of_device(device)
+def _saved(file: Path) -> gs.Table:
+    return gs.Table.load(file) if file.exists() else gs.Table()
 
-    def own_entries(call: Call) -> list[Entry]:
-        """Those that were tuned for the call, and perhaps widened since."""
-        key = offline.key_for(call, device)
-        found = (entry for _, entry in table._serving(key, target) if entry.call is not None)
-        return [entry for entry in found if (entry.key.m[1], entry.key.device) == (key.m[1], key.device)]
 
-    def is_current(call: Call) -> bool:
-        configs = [config for entry in own_entries(call) for config in entry.configs]
-        return any(not one.is_stale and call.settings.backend in (None, one.backend) for one in configs)
-
-    wanted = [call for call in calls if args.again or not is_current(call)]
+def _tune(args: argparse.Namespace, calls: list[Call], file: Path, device: torch.device) -> int:
+    """Adds each entry to the file as it then is, so a run that is cut short goes on later, and edits meanwhile stay."""
+    table, failures = _saved(file), 0
+    wanted = [call for call in calls if args.again or not _is_current(table, call, device)]
     if len(wanted) < len(calls):
         print(f"{len(calls) - len(wanted)} of the calls are in {args.output} already. --again tunes them anew.")
     for entry in offline.entries(wanted, device, progress=True):
-        for old in own_entries(Call.from_text(entry.call or "")):  # it keeps its range, and other back ends' configs
+        if entry is None:
+            failures += 1
+            continue
+        table = _saved(file)
+        if old := _own_entry(table, entry.key, device):  # it keeps its range, its note, and other back ends' configs
             backends = {config.backend for config in entry.configs}
             kept = [config for config in old.configs if config.backend not in backends and not config.is_stale]
-            entry = entry._replace(key=old.key, configs=tuple(sorted((*entry.configs, *kept), key=_is_not_hopper)))
-        table = table.merge(gs.Table([entry]))
-        table.save(args.output)
-    table = offline.widened(table) if args.ranges else table
-    table.save(args.output)
-    print(f"{args.output} has {entries(len(table))}.")
+            configs = tuple(sorted((*entry.configs, *kept), key=_is_not_hopper))
+            entry = entry._replace(key=old.key, configs=configs, note=old.note)
+        table.merge(gs.Table([entry])).save(file)
+    table = offline.widened(_saved(file)) if args.ranges else _saved(file)
+    table.save(file)
+    print(f"{args.output} has {entries(len(table))}." + f" {failures} of the calls failed." * bool(failures))
+    return int(failures > 0)
+
+
+def _own_entry(table: gs.Table, key: Key, device: torch.device) -> Entry | None:
+    """The one that has the key of a tuned call, or was tuned for the call and has been widened since."""
+    for _, entry in table._serving(key, _target.of_device(device)):
+        is_widened = entry.call is not None and (entry.key.m[1], entry.key.device) == (key.m[1], key.device)
+        if entry.key == key or is_widened:
+            return entry
+    return None
+
+
+def _is_current(table: gs.Table, call: Call, device: torch.device) -> bool:
+    """A config that was tuned for a call which named another back end does not count, but one written by hand does."""
+    entry, work = _own_entry(table, offline.key_for(call, device), device), call.work()
+    if entry is None or entry.call is None:
+        return False
+    problem = Problem.of(work.operands) if work.operands else Problem.without_product(work.program.nodes[0].shape)
+    backend = call.settings.backend or backend_for(None, problem, _target.of_device(device))[0]
+    usable = (one for one in entry.configs if not one.is_stale and call.settings.backend in (None, one.backend))
+    return any(one.backend == backend or one.source_hash is None for one in usable)
 
 
 def _is_not_hopper(config: Config) -> bool:
@@ -113,10 +139,14 @@ def _workload(args: argparse.Namespace) -> gs.Workload:
     except argparse.ArgumentTypeError as error:
         raise UsageError(f"{error}. A script's name ends in .py, and a workload's in .json") from error
     epilogues = options.find_epilogues(args, args.epilogue or ["none"])
-    with gs.record() as workload, gs.batch_invariant() if args.batch_invariant else contextlib.nullcontext():
-        for case in (options.make_case(args, shape, epilogue) for shape in shapes for epilogue in epilogues):
+    unnamed = argparse.Namespace(**vars(args) | {"backend": None})  # the meta device refuses a GPU's back end
+    with gs.record() as recorded, gs.batch_invariant() if args.batch_invariant else contextlib.nullcontext():
+        for case in (options.make_case(unnamed, shape, epilogue) for shape in shapes for epilogue in epilogues):
             inputs = case.inputs(torch.device("meta"))
             step(case.fused, inputs) if args.backward else case.fused(inputs)
+    workload = gs.Workload()
+    for call in recorded:
+        workload._add(call.work()._replace(settings=call.settings._replace(backend=args.backend)))
     return workload
 
 
@@ -124,7 +154,7 @@ def _of_script(file: str, arguments: list[str]) -> gs.Workload:
     """Runs it as `python file` would."""
     if not Path(file).is_file():
         raise UsageError(f"there is no script {file}")
-    outer = sys.argv, sys.path[:]
+    outer, folder = (sys.argv, sys.path[:]), Path.cwd()
     sys.argv = [file, *arguments]
     sys.path.insert(0, str(Path(file).resolve().parent))
     try:
@@ -135,4 +165,5 @@ def _of_script(file: str, arguments: list[str]) -> gs.Workload:
             raise UsageError(f"{file} failed, with exit status {stop.code}") from None
     finally:
         sys.argv, sys.path[:] = outer
+        os.chdir(folder)
     return workload

@@ -8,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from gemmsmith import _target
+from gemmsmith._epilogue.backward import gist
 from gemmsmith._errors import TableError
 from gemmsmith._prepare import Prepared, prepare
 from gemmsmith._request import FLOATS
-from gemmsmith._tables import document, lookup
-from gemmsmith._tables.calls import Call
+from gemmsmith._tables import document, fingerprint, lookup
+from gemmsmith._tables.calls import UNSOUND, Call
 from gemmsmith._tables.key import Key
 from gemmsmith._tables.table import Entry, Table
 from gemmsmith._target import Target
@@ -39,12 +40,14 @@ def _tried(entry: Entry, usual: Target, check_hash: bool) -> Finding:
     key = entry.key
     stale = [config for config in entry.configs if check_hash and config.is_stale]
     faults, used = [f"{config}: {lookup.STALE}." for config in stale], []
+    if key.epilogue is not None and not fingerprint.NAME.fullmatch(key.epilogue):
+        faults.append(f"no epilogue is named {key.epilogue!r}. `explain` gives a call's name, which ends in a hash.")
     target = next(filter(key.suits, (usual, *_target.TARGETS.values())), None)
     if target is None:
         return Finding(faults, [], f"{key.device} is not a known target")
     if any(operand.dtype not in DTYPES for operand in key.operands):
         return Finding(faults, [], f"no product takes {key.operands[0].dtype} operands")
-    if entry.call is None and (key.op == "pointwise" or key.epilogue not in (None, "none")):
+    if entry.call is None and (key.op == "pointwise" or key.epilogue not in (None, fingerprint.PLAIN)):
         return Finding(faults, [], "it does not hold the call that it was tuned on")
     try:
         for call in _calls(entry):
@@ -58,9 +61,9 @@ def _tried(entry: Entry, usual: Target, check_hash: bool) -> Finding:
                     faults.append(f"{config}: {error}")
             used += fitting or [prepare(work, target)]
     except TableError as error:
-        faults.append(f"call: {error}")
-    except (AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
-        faults.append(f"no kernel can be made for it ({error!r}).")
+        faults.append(f"call: {error}" if entry.call else str(error))
+    except UNSOUND as error:
+        faults.append(f"no kernel can be made for it ({gist(error)}).")
     return Finding(list(dict.fromkeys(faults)), used)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, get_args
@@ -24,7 +25,10 @@ from gemmsmith._tables.document import Json
 from gemmsmith._tables.key import MODES, Key, modes
 from gemmsmith._torch import Op, schema
 
+# What comes of planning a call from a file whose fields are each valid, but do not fit together.
+UNSOUND = (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError)
 _NEEDED = ("operands", "inputs", "outs", "modes", "numbers", "nodes", "outputs")
+MAX_ELEMENTS = 2**56
 _NUMBERS: dict[str, Any] = {kind.__name__: kind for kind in (bool, int, float)}
 _CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _OTHER_QUOTES = str.maketrans("\"'", "'\"")
@@ -60,6 +64,8 @@ class Blank(NamedTuple):
         return memory.as_strided(self.shape, self.strides, self.skipped)
 
     def meta(self) -> Tensor:
+        if max(self.length, math.prod(self.shape)) > MAX_ELEMENTS:
+            raise TableError("its sizes or strides are too large for a tensor.")
         return self.over(torch.empty(self.length, dtype=self.dtype, device=META))
 
 

@@ -15,6 +15,7 @@ from gemmsmith._tables.document import dtype_name
 from gemmsmith._torch import schema
 
 PLAIN = "none"
+NAME = re.compile(rf"{PLAIN}|.+:[0-9a-f]{{12}}")
 SHOWN_OPS = 4
 # Whether a trace holds these depends on the number of rows, on torch.compile, or on the release of PyTorch.
 _UNSEEN = ("reshape", "expand", "permute", "clone", "detach", "alias")

@@ -80,7 +80,8 @@ class Key(NamedTuple):
     @property
     def rank(self) -> tuple[int, ...]:
         """Of the entries that serve a call, the one with the least wins."""
-        return self.device is None, self.epilogue is None, not self.bias, self.modes is None, self.m[1] - self.m[0]
+        unstated = self.device is None, self.epilogue is None, not self.bias, self.modes is None
+        return *unstated, self.m[1] - self.m[0], sum(one.strides.count(None) for one in self.operands)
 
     def differences(self, call: Key, target: Target) -> Iterator[tuple[str, object, object]]:
         """Each field that keeps this entry from serving a call, with its value here and there."""

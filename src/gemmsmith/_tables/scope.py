@@ -5,10 +5,10 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from collections.abc import Hashable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Hashable
+from contextlib import AbstractContextManager, ContextDecorator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from gemmsmith._tables import document
 from gemmsmith._tables.document import File
@@ -16,6 +16,7 @@ from gemmsmith._tables.table import Table
 from gemmsmith._tables.workload import Workload
 
 VARIABLE = "GEMMSMITH_TABLE"
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,13 +48,13 @@ def use_table(table: Table | File | None, *, check_hash: bool = True) -> Abstrac
     if not isinstance(check_hash, bool):
         raise TypeError(f"check_hash must be True or False, not {check_hash!r}.")
     loaded = _NO_TABLE if table is None else table if isinstance(table, Table) else Table.load(table)
-    return _scope(_uses, Use(loaded, check_hash), loaded)
+    return _Scope(_uses, Use(loaded, check_hash), loaded)
 
 
 def record() -> AbstractContextManager[Workload]:
     """`with record() as workload:` notes each distinct product that any thread runs, backward ones too, for `tune`."""
     workload = Workload()
-    return _scope(_recordings, (object(), workload), workload)
+    return _Scope(_recordings, (object(), workload), workload)
 
 
 def in_force() -> Use | None:
@@ -72,17 +73,24 @@ def _from_file(path: str) -> Use:
         return Use(Table.load(path))
 
 
-@contextmanager
-def _scope(active: list[Any], item: object, given: Any) -> Iterator[Any]:
-    """Threads may leave their scopes in any order."""
-    try:
+@dataclass(frozen=True)
+class _Scope(ContextDecorator, Generic[T]):
+    """No generator, which could be entered only once, and would end when it is collected."""
+
+    active: list[Any]
+    item: object
+    given: T
+
+    def __enter__(self) -> T:
         with _lock:
-            active.append(item)
+            self.active.append(self.item)
             _restamp()
-        yield given
-    finally:
+        return self.given
+
+    def __exit__(self, *_: object) -> None:
+        """Threads may leave their scopes in any order, and this one may be nested in itself."""
         with _lock:
-            active.remove(item)
+            del self.active[-1 - self.active[::-1].index(self.item)]
             _restamp()
 
 

@@ -27,7 +27,8 @@ _KERNEL_FIELDS: dict[str | None, Iterable[str]] = {
 _CONFIG_FIELDS = {backend: dict.fromkeys((*fields, *_OWN)) for backend, fields in _KERNEL_FIELDS.items()}
 _SCALARS = {bool, int, str, type(None)}
 _BACKENDS = [backend for backend in _KERNEL_FIELDS if backend]
-_ENTRY_NEEDS, _ENTRY_FIELDS = (*NEEDED, "configs"), dict.fromkeys((*Key._fields, "configs", "note", "inductor", "call"))
+_TEXTS = ("note", "timing", "inductor", "call")
+_ENTRY_NEEDS, _ENTRY_FIELDS = (*NEEDED, "configs"), dict.fromkeys((*Key._fields, "configs", *_TEXTS))
 
 
 class Config(NamedTuple):
@@ -61,8 +62,7 @@ class Config(NamedTuple):
         if not isinstance(value, dict):
             raise document.wrong("it", value, "an object")
         if "inductor" in value:
-            if not isinstance(origin := (value := dict(value)).pop("inductor"), dict):
-                raise document.wrong("inductor", origin, "an object")
+            origin = document.flat("inductor", (value := dict(value)).pop("inductor"))
             return Config(*Config.from_json(value)[:3], origin)
         if not _SCALARS.issuperset(map(type, value.values())):
             name = next(name for name in value if type(value[name]) not in _SCALARS)
@@ -88,7 +88,8 @@ def _config(names: tuple[str, ...], *values: Json) -> Config:
 class Entry(NamedTuple):
     key: Key
     configs: tuple[Config, ...]  # best first
-    note: str | None = None
+    note: str | None = None  # a person's, which tuning keeps
+    timing: str | None = None  # what the tuner measured
     inductor: str | None = None  # the key that it was imported from. Several of those may mean one of ours
     call: str | None = None  # the call that it was tuned on, which only compiling and checking read
 
@@ -97,9 +98,8 @@ class Entry(NamedTuple):
         return self.key, self.inductor
 
     def to_json(self) -> dict[str, Json]:
-        optional = {"note": self.note, "inductor": self.inductor, "call": self.call}
         fields = {**self.key.to_json(), "configs": [config.to_json() for config in self.configs]}
-        return fields | {name: value for name, value in optional.items() if value is not None}
+        return fields | {name: value for name in _TEXTS if (value := getattr(self, name)) is not None}
 
     @staticmethod
     def from_json(value: Json) -> Entry:
@@ -110,38 +110,49 @@ class Entry(NamedTuple):
                 configs.append(Config.from_json(config))
             except TableError as error:
                 raise TableError(f"configs[{place}]: {error}") from None
-        note, origin = document.text("note", fields.get("note")), document.text("inductor", fields.get("inductor"))
-        return Entry(key, tuple(configs), note, origin, document.text("call", fields.get("call")))
+        return Entry(key, tuple(configs), *[document.text(name, fields.get(name)) for name in _TEXTS])
 
 
 class Table:
     """Which configs to use for which calls. `tune`, `Table.load` and `import_table` make one, and it never changes."""
 
-    def __init__(self, entries: Iterable[Entry] = (), name: str = "the table") -> None:
+    def __init__(self, entries: Iterable[Entry] = (), name: str = "the table", note: str | None = None) -> None:
         """Of entries with one key, the last stays."""
-        self._entries, self._name = tuple({entry.identity: entry for entry in entries}.values()), name
+        if isinstance(entries, str | os.PathLike | dict):
+            raise TypeError("Read a file with Table.load, and Inductor's dict with compat.inductor.import_table.")
+        self._entries = tuple({entry.identity: entry for entry in entries}.values())
+        self._name, self._note = name, note
 
     @staticmethod
     def load(path: File) -> Table:
         """Reads a file. A `TableError` names the entry and the field that are wrong."""
         entries, places = [], dict[Hashable, int]()
         with document.within(os.fspath(path)), document.uncollected():
-            for place, value in enumerate(document.items(document.read(path), "table", "entries")):
+            values, note = document.load(path, "table", "entries")
+            for place, value in enumerate(values):
                 try:
                     entries.append(entry := Entry.from_json(value))
                     if (first := places.setdefault(entry.identity, place)) != place:
                         raise TableError(f"it has the same key as entries[{first}]. Join their configs, or drop one.")
                 except TableError as error:
                     raise TableError(f"entries[{place}]: {error}") from None
-        return Table(entries, os.fspath(path))
+        return Table(entries, os.fspath(path), note)
 
     def save(self, path: File) -> None:
         """Writes JSON, and replaces the file in one step."""
-        document.save(path, "table", "entries", map(Entry.to_json, self))
+        document.save(path, "table", "entries", map(Entry.to_json, self), self._note)
 
     def merge(self, *others: Table) -> Table:
         """A table with the entries of all. Where keys are equal, the last table wins."""
-        return Table(entry for table in (self, *others) for entry in table)
+        if not all(isinstance(other, Table) for other in others):
+            raise TypeError("merge takes Tables. Read a file with Table.load.")
+        entries: list[Entry] = []
+        for table in (self, *others):
+            # An imported entry and one of ours replace each other. Two imported ones may be two keys of Inductor's.
+            kinds = {(entry.key, entry.inductor is None) for entry in table}
+            entries = [*(entry for entry in entries if (entry.key, entry.inductor is not None) not in kinds), *table]
+        notes = dict.fromkeys(line for table in (self, *others) for line in (table._note or "").splitlines())
+        return Table(entries, note="\n".join(notes) or None)
 
     def __len__(self) -> int:
         return len(self._entries)
@@ -156,10 +167,10 @@ class Table:
         return f"<gemmsmith.Table of {len(self)} {'entry' if len(self) == 1 else 'entries'}>"
 
     def __str__(self) -> str:
-        lines = []
+        lines = [self._note] if self._note else []
         for place, entry in enumerate(self):
             lines.append(f"[{place}] {entry.key}")
-            lines += [f"    {line}" for line in (*entry.configs, entry.note) if line]
+            lines += [f"    {line}" for line in (*entry.configs, entry.timing, entry.note) if line]
         return "\n".join(lines) or "The table has no entries."
 
     def _serving(self, call: Key, target: Target) -> list[tuple[int, Entry]]:

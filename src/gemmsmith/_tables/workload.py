@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 
+from gemmsmith._epilogue.backward import gist
 from gemmsmith._errors import TableError
 from gemmsmith._prepare import Work
 from gemmsmith._tables import document
-from gemmsmith._tables.calls import Call
+from gemmsmith._tables.calls import UNSOUND, Call
 from gemmsmith._tables.document import File
 from gemmsmith._tables.key import Key
 
@@ -18,24 +19,26 @@ class Workload:
 
     def __init__(self) -> None:
         self._calls: dict[tuple[Key, str | None], Call] = {}
+        self._note: str | None = None
 
     @staticmethod
     def load(path: File) -> Workload:
         """Reads a file. A `TableError` names the call and the field that are wrong."""
         made = Workload()
         with document.within(os.fspath(path)):
-            for place, value in enumerate(document.items(document.read(path), "workload", "calls")):
+            values, made._note = document.load(path, "workload", "calls")
+            for place, value in enumerate(values):
                 with document.within(f"calls[{place}]"):
                     call = Call.from_json(value)
                     try:
                         made._add(call.work())
-                    except (AssertionError, LookupError, RuntimeError, TypeError, ValueError) as error:
-                        raise TableError(f"its operands and nodes do not fit together ({error!r}).") from None
+                    except UNSOUND as error:
+                        raise TableError(f"its operands and nodes do not fit together ({gist(error)}).") from None
         return made
 
     def save(self, path: File) -> None:
         """Writes JSON, and replaces the file in one step."""
-        document.save(path, "workload", "calls", map(Call.to_json, self))
+        document.save(path, "workload", "calls", map(Call.to_json, self), self._note)
 
     def __len__(self) -> int:
         return len(self._calls)
@@ -47,7 +50,7 @@ class Workload:
         return f"<gemmsmith.Workload of {len(self)} {'call' if len(self) == 1 else 'calls'}>"
 
     def __str__(self) -> str:
-        return "\n".join(str(key) for key, _ in self._calls) or "The workload has no calls."
+        return "\n".join(str(key) for key, _ in list(self._calls)) or "The workload has no calls."
 
     def _add(self, work: Work) -> None:
         """A table serves calls that pin no config, so that is how they are tuned."""

@@ -13,7 +13,7 @@ import torch
 
 from gemmsmith import _target, _timing
 from gemmsmith._tables import fingerprint
-from gemmsmith._tables.calls import Call
+from gemmsmith._tables.calls import UNSOUND, Call
 from gemmsmith._tables.document import File
 from gemmsmith._tables.key import Key, Operand
 from gemmsmith._tables.table import Entry, Table
@@ -45,7 +45,7 @@ def tune(
         warnings.warn(f"Nothing is tuned, and the table is empty: no kernel runs on {chosen}.", stacklevel=2)
         return Table()
     try:
-        for entry in entries(calls, chosen, progress):
+        for entry in filter(None, entries(calls, chosen, progress)):
             finished.append(entry)
     except KeyboardInterrupt:
         warnings.warn(f"Tuning was interrupted. The table has {len(finished)} of {len(calls)} calls.", stacklevel=2)
@@ -66,44 +66,49 @@ def key_for(call: Call, device: torch.device) -> Key:
     return Key.of(call.work(), _target.of_device(device).name)._replace(bias=False)
 
 
-def entries(workload: Iterable[Call], device: torch.device, progress: bool) -> Iterator[Entry]:
-    """An entry for each call that has kernels. A later one with the same key includes the earlier."""
+def entries(workload: Iterable[Call], device: torch.device, progress: bool) -> Iterator[Entry | None]:
+    """An entry for each call that has kernels, or None if it failed. A later one of a key includes the earlier."""
     if _timing.is_capturing(device):
         raise RuntimeError("Nothing can be tuned while a CUDA graph is being captured.")
     # The config of a call that names no back end comes first in a shared entry, as the others pass over it.
     calls, made = sorted(workload, key=lambda call: call.settings.backend is not None), dict[Key, Entry]()
     for place, call in enumerate(calls, 1):
-        key, started, outcome, result = key_for(call, device), time.perf_counter(), None, "it has no kernel"
+        key, started, outcome, has_failed = key_for(call, device), time.perf_counter(), None, False
         name = key._replace(device=None)
         try:
             outcome = search(call, device)
-        except (torch.OutOfMemoryError, ValueError) as error:
-            result = "failed"
+        except UNSOUND as error:  # running out of memory is among them. One call must not cost the others' results
+            has_failed = True
             warnings.warn(f"{name} is not tuned: {error}", RuntimeWarning, stacklevel=3)
         if progress:
-            seconds = time.perf_counter() - started
+            seconds, result = time.perf_counter() - started, "failed" if has_failed else "it has no kernel"
             print(f"[{place}/{len(calls)}] {name}: {outcome or result} ({seconds:.1f} s)", file=sys.stderr, flush=True)
-        if outcome:
+        if has_failed:
+            yield None
+        elif outcome:
             assert outcome.config.backend
             config = outcome.config._replace(source_hash=fingerprint.source(outcome.config.backend))
-            entry = made.get(key) or Entry(key, (), str(outcome), call=call.to_text())
-            made[key] = entry._replace(configs=(*entry.configs, config))
+            entry = made.get(key) or Entry(key, (), timing=str(outcome), call=call.to_text())
+            made[key] = entry._replace(configs=tuple(dict.fromkeys((*entry.configs, config))))
             yield made[key]
 
 
 def widened(table: Table) -> Table:
     """Each tuned row count also serves those below it, down to the next, or to half of it if that comes first."""
-    groups: dict[Key, list[Entry]] = {}
+    groups: dict[Key, list[Key]] = {}
     for entry in table:
-        if entry.call is not None and entry.key.m[1]:
-            groups.setdefault(_for_any_rows(entry.key), []).append(entry)
-    keys = {}
+        key, shared = entry.key, _for_any_rows(entry.key)
+        is_hand_made = key.m[0] < key.m[1] and key.operands != shared.operands
+        if entry.call is not None and key.m[1] and not is_hand_made:
+            groups.setdefault(shared, []).append(key)
+    keys, taken = {}, {entry.key for entry in table}
     for shared, group in groups.items():
-        by_rows = {entry.key.m[1]: entry for entry in sorted(group, key=lambda entry: entry.key.m[1])}
+        by_rows = {key.m[1]: key for key in sorted(group, key=lambda key: (key.m[1], -key.m[0]))}
         for below, most in itertools.pairwise([0, *by_rows]):
-            fewest = 1 + max(below, most // 2 if most > ONE_TILE else 0)
-            keys[by_rows[most].key] = shared._replace(m=(fewest, most))
-    return Table(entry._replace(key=keys.get(entry.key, entry.key)) for entry in table)
+            fewest = max(below + 1, min(by_rows[most].m[0], 1 + most // 2 if most > ONE_TILE else 1))
+            if (wider := shared._replace(m=(fewest, most))) not in taken:
+                keys[by_rows[most]] = wider
+    return Table((entry._replace(key=keys.get(entry.key, entry.key)) for entry in table), note=table._note)
 
 
 def _for_any_rows(key: Key) -> Key:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -66,8 +65,6 @@ def parse(text: object) -> Key:
         or broadcast(*(side.shape[:-2] for side in sides)) is None
     ):
         raise TableError(f"the key's sizes, {' and '.join(str(list(side.shape)) for side in sides)}, do not fit {op}.")
-    if any(max(side.length, math.prod(side.shape)) > 2**56 for side in sides):
-        raise TableError("the key's sizes or strides are too large for a tensor.")
     key = Key.of_operands([side.meta() for side in sides])
     return key._replace(bias=op in _WITH_BIAS or len(found) == 5, device=device[:-1] or None)
 

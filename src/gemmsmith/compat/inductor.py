@@ -47,11 +47,10 @@ def import_table(dict_or_path: Mapping[str, Any] | File) -> Table:
     `triton::` templates become configs of the Triton back end, `decompose_k` a `split_k`, and `aten::` and
     `contiguous_` ones the torch back end. Other templates are never used. Each config keeps its original, for export.
     """
-    is_file = isinstance(dict_or_path, str | os.PathLike)
     name = os.fspath(dict_or_path) if isinstance(dict_or_path, str | os.PathLike) else "the Inductor table"
     entries = []
     with document.within(name), document.uncollected():
-        given = document.read(name) if is_file else dict_or_path
+        given = document.read(name) if isinstance(dict_or_path, str | os.PathLike) else dict_or_path
         if not isinstance(given, Mapping):
             raise document.wrong("it", given, "a dict from keys to lists of configs")
         if given.get("format") == "gemmsmith table":
@@ -79,9 +78,10 @@ def export_table(table: Table | File) -> dict[str, list[dict[str, Any]]]:
         for config in entry.configs:
             try:
                 text = origin or _keys.spell(entry.key, for_aten=config.backend == "torch")
-                made = _exported(config, entry.key, _keys.op_of(text))
+                kept = _as_imported(config, entry.key) if origin else None
+                made = kept or _exported(config, entry.key, _keys.op_of(text))
             except ValueError as error:
-                left_out.append(f"entries[{place}] ({entry.key}), {config}: {error}.")
+                left_out.append(f"entries[{place}] ({entry.key}), {config}: {str(error).rstrip('.')}.")
             else:
                 exported.setdefault(text, []).append(made)
     if left_out:
@@ -90,15 +90,11 @@ def export_table(table: Table | File) -> dict[str, list[dict[str, Any]]]:
 
 
 def _imported(config: Json) -> Config:
-    if not isinstance(config, Mapping):
-        raise document.wrong("it", config, "a dict")
+    config = document.flat("it", config)
     if "template_id" not in config:
         raise TableError("it lacks the field 'template_id'.")
     if not isinstance(template := config["template_id"], str):
         raise document.wrong("template_id", template, "text")
-    for field, value in config.items():
-        if not isinstance(field, str) or not isinstance(value, str | int | float | None):
-            raise document.wrong(str(field), value, "a number, text, true, false or null, under a name")
     backend: str | None = "torch" if template in _TORCH else FOREIGN
     fields: dict[str, Any] = {}
     if template in _TRITON:
@@ -107,7 +103,7 @@ def _imported(config: Json) -> Config:
     elif template == "decompose_k":
         fields = {"split_k": document.whole("k_split", config.get("k_split"), 1)}
         backend = None if fields["split_k"] in _HOPPER_CHOICES["split_k"][0] else "triton"
-    return Config.of(backend, fields)._replace(inductor=dict(config))
+    return Config.of(backend, fields)._replace(inductor=config)
 
 
 def _origin(entry: Entry) -> str | None:
@@ -118,9 +114,27 @@ def _origin(entry: Entry) -> str | None:
         return None
 
 
-def _exported(config: Config, key: Key, op: str) -> dict[str, Any]:
-    if config.inductor is not None and _imported(config.inductor)[:2] == config[:2]:
+def _as_imported(config: Config, key: Key) -> dict[str, Any] | None:
+    """The original, with any edits to its tile. It holds only under its own key, on which `EVEN_K` and more depend."""
+    if config.inductor is None:
+        return None
+    if (original := _imported(config.inductor))[:2] == config[:2]:
         return dict(config.inductor)
+    fields = dict(config.fields)
+    others = [[pair for pair in one.fields if pair[0] not in _FIELDS.values()] for one in (original, config)]
+    if not (config.inductor["template_id"] in _TRITON and config.backend == "triton" and others[0] == others[1]):
+        return None
+    return {name: one for name, one in config.inductor.items() if name not in (*_FIELDS, "EVEN_K")} | _tile(fields, key)
+
+
+def _tile(fields: Mapping[str, Any], key: Key) -> dict[str, Any]:
+    made = {theirs: fields[ours] for theirs, ours in _FIELDS.items() if ours in fields}
+    if "block_k" in fields:
+        made["EVEN_K"] = fields["block_k"] > 0 and all(k % fields["block_k"] == 0 for k in key.k)
+    return made
+
+
+def _exported(config: Config, key: Key, op: str) -> dict[str, Any]:
     fields = dict(config.fields)
     if config.backend == "torch":
         return {"template_id": f"aten::{_keys.FORMS[op].aten}"}
@@ -132,14 +146,13 @@ def _exported(config: Config, key: Key, op: str) -> dict[str, Any]:
         return {"template_id": "decompose_k", "k_split": split}
     if config.backend != "triton" or not fields.keys() >= set(_FIELDS.values()):
         raise ValueError(f"Inductor's templates need the Triton back end with all of {', '.join(_FIELDS.values())}")
+    # No ALLOW_TF32: Inductor passes that to the template itself, and a second one is a TypeError.
     made = {
         "template_id": "triton::" + {"bmm": "bmm", "baddbmm": "bmm", "mm_plus_mm": "mm_plus_mm"}.get(op, "mm"),
-        **{theirs: fields[ours] for theirs, ours in _FIELDS.items()},
+        **_tile(fields, key),
         "GROUP_M": 8,
-        "EVEN_K": fields["block_k"] > 0 and all(k % fields["block_k"] == 0 for k in key.k),
         "USE_FAST_ACCUM": False,
         "ACC_TYPE": "tl.int32" if op == "int_mm" else "tl.float32",
-        "ALLOW_TF32": "tf32" in (key.modes or ()),
     }
     # Inductor's persistent template must be told the card's size. Elsewhere the same tile runs in the plain one.
     card = next((one for one in _target.TARGETS.values() if one.name == key.device and one.is_hopper), None)
