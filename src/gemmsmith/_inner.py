@@ -15,6 +15,7 @@ from gemmsmith._epilogue.trace import trace
 from gemmsmith._invariance import state
 from gemmsmith._ir import Program
 from gemmsmith._prepare import Settings, Work
+from gemmsmith._problem import Problem
 
 # A program, its numbers and its constants.
 _programs: Bounded[tuple[Program, Sequence[bool | int | float], Sequence[Tensor]]] = Bounded()
@@ -31,8 +32,9 @@ def run(
 
     `only_if` is a 0-d bool among `args` that the function reads. Where it is false, the results may be left unwritten.
     """
-    shape = (len(operands[0]), operands[1].shape[1]) if operands else tuple(args[0].shape)
-    device = args[0].device
+    problem = Problem.of(operands) if operands else None
+    shape = (*problem.batch, problem.m, problem.n) if problem else tuple(args[0].shape)
+    device = (operands or args)[0].device
     reads, tensors = captures.read(function, args)
     assert reads is not None, captures.doubt(function, args)
     key = (reads, shape, device, *((tensor.shape, tensor.dtype) for tensor in tensors))

@@ -44,7 +44,8 @@ class Work(NamedTuple):
     """A program, and tensors like those that it will run on.
 
     `operands` are (a, b) or (a, b, c, d), and `acc` is `a @ b + c @ d` in node 0's shape. With no operands, no node
-    reads node 0: its shape only says how a kernel should see the values, as rows of its last axis.
+    reads node 0: its shape only says how a kernel should see the values, as rows of its last axis. A grouped product
+    has (a, b, offsets) or (a, b, offsets, sources): see `Ragged`.
     """
 
     program: Program

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -34,6 +35,22 @@ class Pair:
 
 
 @dataclass(frozen=True)
+class Ragged:
+    """How offsets on the device cut a product into groups. Their dense tensor is the third operand.
+
+    Along "rows", the problem has no batch, but its layouts start with a stride from group to group, which is zero for
+    `a`. Rows that are in no group have an `acc` of zero. Along "depth", the groups are the batch, and both of its
+    strides are zero. Bad offsets mean what `_epilogue.groups.ends` says.
+    """
+
+    axis: Literal["rows", "depth"]
+    groups: int
+    dtype: torch.dtype  # of the offsets
+    # Where not 0, `a` has this many rows, and a fourth operand, of dense int32, names one for each row of the product.
+    source_rows: int = 0
+
+
+@dataclass(frozen=True)
 class Problem:
     """The sum of the pairs' products."""
 
@@ -41,6 +58,16 @@ class Problem:
     m: int
     n: int
     pairs: tuple[Pair, ...]
+    ragged: Ragged | None = None
+
+    @property
+    def has_ragged_rows(self) -> bool:
+        return self.ragged is not None and self.ragged.axis == "rows"
+
+    @property
+    def operands(self) -> int:
+        """How many there are. They come first among a kernel's tensors."""
+        return 2 * len(self.pairs) + (1 + bool(self.ragged.source_rows) if self.ragged else 0)
 
     @property
     def batches(self) -> int:
@@ -56,7 +83,9 @@ class Problem:
 
     @staticmethod
     def of(operands: Sequence[torch.Tensor]) -> Problem:
-        """The problem `a @ b + c @ d`, for operands of two axes or more that are known to fit."""
+        """The problem `a @ b + c @ d`, for operands of two axes or more that are known to fit, or a grouped one."""
+        if is_grouped(operands):
+            return _grouped(*operands)
         batch = broadcast(*(operand.shape[:-2] for operand in operands))
         assert batch is not None
         m, n = operands[0].shape[-2], operands[1].shape[-1]
@@ -81,6 +110,20 @@ class Problem:
         ]
         pairs = map(Pair, (a.shape[-1] for a in operands[::2]), layouts[::2], layouts[1::2])
         return Problem(tuple(size for size, _ in axes), m, n, tuple(pairs))
+
+
+def is_grouped(operands: Sequence[torch.Tensor]) -> bool:
+    """Whether two matrices are followed by offsets."""
+    return len(operands) > 2 and operands[2].ndim == 1
+
+
+def _grouped(a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor, sources: torch.Tensor | None = None) -> Problem:
+    left, right = (Layout(x.dtype, (0, *x.stride())[-3:], x.data_ptr() % ALIGNMENT) for x in (a, b.mT))
+    groups, pairs = len(offsets), (Pair(a.shape[1], left, right),)
+    if b.ndim == 2:
+        return Problem((groups,), len(a), b.shape[1], pairs, Ragged("depth", groups, offsets.dtype))
+    ragged = Ragged("rows", groups, offsets.dtype, 0 if sources is None else len(a))
+    return Problem((), len(a if sources is None else sources), b.shape[2], pairs, ragged)
 
 
 def broadcast(*shapes: Sequence[int]) -> tuple[int, ...] | None:

@@ -127,7 +127,7 @@ class KernelRunner:
         self.unfused, self.writes_out, self.nodes = self.plan.unfused, prepared.writes_out, self.plan.program.nodes
         self.results = [(self.nodes[i].shape, dtype) for i, dtype in self.plan.stored.items()]
         self.launches: Sequence[Launcher]
-        self.copies: Sequence[Callable[[Tensor], Tensor] | None]
+        self.copies: list[Callable[[Tensor], Tensor] | None]
         self.task: HopperTask | TritonTask
         # The launchers are imported late, since they import their drivers.
         if prepared.triton:
@@ -137,7 +137,7 @@ class KernelRunner:
 
             self.task, self.scratch = prepared.triton.task, prepared.triton.scratch
             self.launches = [launch.Launch(kernel, work.device.index) for kernel in prepared.triton.kernels]
-            self.copies = [None] * (2 * len(prepared.problem.pairs))
+            self.copies = [None] * prepared.problem.operands
         else:
             assert prepared.task and prepared.choice
             if nvrtc.version() is None:
@@ -147,6 +147,7 @@ class KernelRunner:
             self.task, self.scratch = prepared.task, prepared.choice.scratch
             self.launches = [Launch(kernel, work.device.index) for kernel in prepared.choice.kernels]
             self.copies = [operand.copy for operand in prepared.task.operands.sides]
+            self.copies += [None] * (prepared.problem.operands - len(self.copies))
 
     def __call__(
         self, operands: Sequence[Tensor], inputs: Sequence[Tensor], numbers: Numbers, outs: Outs = ()

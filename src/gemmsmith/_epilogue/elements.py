@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import torch
 
 from gemmsmith._epilogue import reducers
+from gemmsmith._epilogue.groups import group_ids
 from gemmsmith._epilogue.index import Index, Irregular, Term, dot, ravel, unravel
 from gemmsmith._epilogue.lower import is_pointwise, lower, operands
 from gemmsmith._epilogue.scalar import Value, cast, leaf, walk
@@ -46,6 +47,11 @@ class Load:
     dtype: torch.dtype
     address: Index
     lookup: Lookup | None = None
+    groups: int = 0  # where not 0, the tensor has so many offsets, and this is the `group_ids` of the row `address`
+
+    def is_own_group(self, rows: int) -> bool:
+        """Whether this is the group of the current row, which a tile of ragged rows knows."""
+        return self.groups > 0 and not self.lookup and self.address == Index.counting("row", rows)
 
     def id_loads(self) -> list[Load]:
         return [
@@ -90,12 +96,15 @@ def _lookup_operands(node: Node) -> tuple[Ref, Ref] | None:
 def has_rule(node: Node, program: Program) -> bool:
     if node.kind in (*VIEWS, "acc", "input", "cat", "reduce", "iota"):
         return True
+    if node.op is group_ids:
+        return program.nodes[node.args[0].node].kind == "input" and program.nodes[node.args[0].node].shape != (0,)
     return bool(_lookup_operands(node)) or is_pointwise(node, program)
 
 
 def value_operands(node: Node, program: Program) -> list[int]:
     """The operands whose values a node with a rule reads."""
-    pointwise = node.kind in ("op", "item") and node.dtype is not None and not _lookup_operands(node)
+    moves = node.op is group_ids or _lookup_operands(node)
+    pointwise = node.kind in ("op", "item") and node.dtype is not None and not moves
     return [ref.node for ref in operands(node, program)] if pointwise else list(node.refs())
 
 
@@ -152,7 +161,9 @@ class Elements:
             self._leaves[source, dtype] = leaf(source, dtype)
         return self._leaves[source, dtype]
 
-    def _load(self, node: int | None, dtype: torch.dtype, address: Index, lookup: Lookup | None = None) -> Value:
+    def _load(
+        self, node: int | None, dtype: torch.dtype, address: Index, lookup: Lookup | None = None, groups: int = 0
+    ) -> Value:
         by_id = [term for term in address.terms if term.axis in self._lookups]
         if by_id:
             whole = self._lookups[by_id[0].axis]
@@ -160,9 +171,9 @@ class Elements:
                 raise Irregular
             lookup = Lookup(whole.ids, whole.size, by_id[0].stride, whole.wraps)
             address = Index(address.offset, address.along("column") + address.along("row"))
-        nominal = dtype if node is None else self.program.nodes[node].dtype
+        nominal = dtype if node is None or groups else self.program.nodes[node].dtype
         assert nominal is not None
-        return self.leaf(Load(node, dtype, address, lookup), nominal)
+        return self.leaf(Load(node, dtype, address, lookup, groups), nominal)
 
     def counted(self, index: int, place: Index) -> Value:
         """The value of `place` itself, which the node `index` needs."""
@@ -191,6 +202,9 @@ class Elements:
         if node.kind == "reduce":
             folded = self.leaf(Reduced(index, position), reducers.state_dtype(node))
             return reducers.leave(node, folded)
+        if node.op is group_ids:
+            offsets = node.args[0].node
+            return self._load(offsets, torch.int32, position[0], groups=nodes[offsets].shape[0])
         if pair := _lookup_operands(node):
             table, ids = (operand.node for operand in pair)
             size, split = nodes[table].shape[0], len(position) - len(nodes[table].shape) + 1

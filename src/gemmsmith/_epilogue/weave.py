@@ -110,7 +110,7 @@ def _everywhere(elements: Elements, turn: _Turn, result: Value, shared: dict[Has
 def _address(elements: Elements, turn: _Turn, load: Load) -> Index:
     """A capture that spans all turns, as a bias does, is read once for them all. No read may leave its tensor."""
     repeated, continued = turn.repeated(load.address), turn.continued(load.address)
-    if load.node is None or load.lookup or len(continued.terms) >= len(repeated.terms):
+    if load.node is None or load.lookup or load.groups or len(continued.terms) >= len(repeated.terms):
         return repeated
     sides = zip(elements.program.nodes[load.node].shape, elements.memory[load.node].strides, strict=True)
     is_inside = continued.offset >= 0 and continued.last <= sum((size - 1) * stride for size, stride in sides)
