@@ -2,15 +2,17 @@
 
 import os
 import tempfile
+import warnings
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "gradient_checks", "captured")
 
 from harness import ON_HOPPER, Machine  # noqa: E402
 
+import gemmsmith as gs  # noqa: E402
 from gemmsmith._backends.hopper import choose  # noqa: E402
 from gemmsmith._target import Target  # noqa: E402
 
@@ -140,3 +142,11 @@ def gpu(hopper):
     if not ON_HOPPER:
         pytest.skip("needs a Hopper GPU")
     return hopper
+
+
+@pytest.fixture
+def fresh_compiler():
+    torch.compiler.reset()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", gs.RetraceWarning)
+        yield
