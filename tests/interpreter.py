@@ -21,9 +21,10 @@ import triton.language as tl
 from triton.runtime import interpreter as inner
 
 from gemmsmith import _call, _run, _target
-from gemmsmith._backends.triton import choose, compiler, launch
+from gemmsmith._backends.triton import choose, compiler, launch, operands
 from gemmsmith._backends.triton.parameters import Descriptor, Pointer
 from gemmsmith._bounded import Bounded
+from gemmsmith._problem import Layout
 
 NARROW = {tl.bfloat16: (torch.bfloat16, np.uint16), tl.float8e4nv: (torch.float8_e4m3fn, np.uint8)}
 INSTRUCTIONS = {"ex2": torch.exp2, "lg2": torch.log2, "rcp": torch.reciprocal, "tanh": torch.tanh}
@@ -94,11 +95,25 @@ def _splat(_, block, scalar):
 
 def _reduce(self, inputs):
     """By halves. The interpreter's own takes one element at a time."""
+    data = [x.handle.data for x in inputs]
+    while data[0].shape[self.axis] > 1:
+        data = _combined(self, inputs, *zip(*(np.split(one, 2, self.axis) for one in data), strict=True))
+    kept = data if self.keep_dims else [one.squeeze(self.axis) for one in data]
+    return [_tensor(one, x.dtype) for one, x in zip(kept, inputs, strict=True)]
+
+
+def _scan(self, inputs):
+    """Of a vector, by doubling, for the same reason."""
     (x,) = inputs
-    data = x.handle.data
-    while data.shape[self.axis] > 1:
-        data = self.combine_fn.fn(*(_tensor(half, x.dtype) for half in np.split(data, 2, self.axis))).handle.data
-    return [_tensor(data if self.keep_dims else data.squeeze(self.axis), x.dtype)]
+    data, reach = x.handle.data.copy(), 1
+    while reach < len(data):
+        (data[reach:],), reach = _combined(self, inputs, [data[:-reach]], [data[reach:]]), 2 * reach
+    return [self.to_tensor(data, x.dtype)]
+
+
+def _combined(self, inputs, left, right):
+    made = self.combine_fn.fn(*(_tensor(one, x.dtype) for one, x in zip((*left, *right), [*inputs] * 2, strict=True)))
+    return [x.handle.data for x in (made if len(inputs) > 1 else [made])]
 
 
 @functools.cache
@@ -164,6 +179,7 @@ def _run_kernel(source, addresses, numbers, extents):
             mock.patch.object(cls, "create_masked_load", _guarded(cls.create_masked_load, spans)),
             mock.patch.object(cls, "create_masked_store", _guarded(cls.create_masked_store, spans)),
             mock.patch.object(inner.ReduceOps, "generic_reduce", _reduce),
+            mock.patch.object(inner.ScanOps, "generic_scan", _scan),
             mock.patch.object(builder, "options", inner.InterpreterOptions(sanitize_overflow=False)),
             mock.patch.object(tl.tensor, "__index__", lambda self: self.handle.data.item()),  # as NumPy 2.4 demands
             np.errstate(all="ignore"),
@@ -178,12 +194,11 @@ def _run_kernel(source, addresses, numbers, extents):
 
 def _extents(choice):
     """The bytes from each of the kernels' tensors' first element to its last."""
-    task, problem = choice.task, choice.task.problem
-    sides = [
-        ((*problem.batch, size, pair.k), x)
-        for pair in problem.pairs
-        for size, x in ((problem.m, pair.a), (problem.n, pair.b))
-    ]
+    task, ragged = choice.task, choice.task.problem.ragged
+    sides = [((*task.batch, x.size, x.k), x.layout) for x in operands.arrange(choice.config, task)]
+    if ragged:
+        sides += [((ragged.groups,), Layout(ragged.dtype, (1,)))]
+        sides += [((task.problem.m,), Layout(torch.int32, (1,)))] * bool(ragged.source_rows)
     for shape, layout in (*sides, *((task.plan.program.nodes[i].shape, x) for i, x in task.layouts.items())):
         yield layout.dtype.itemsize * (
             1 + sum((n - 1) * stride for n, stride in zip(shape, layout.strides, strict=True))

@@ -24,6 +24,7 @@ class Grid:
     columns_exist: str
     count: int  # of columns
     fixed: bool = True  # the sizes of a column number's digits, such as a head's, do not change with the rows
+    is_tile: bool = True  # the rows are a tile's, and so share a group if they are ragged
 
     def mask(self, rows: object, columns: object) -> str | None:
         return " & ".join([self.rows_exist] * bool(rows) + [self.columns_exist] * bool(columns)) or None
@@ -32,10 +33,10 @@ class Grid:
 class Addresses:
     def __init__(self, task: Task, parameters: Parameters) -> None:
         self.task, self.parameters = task, parameters
-        self.tensors = {node: 2 * len(task.problem.pairs) + place for place, node in enumerate(task.layouts)}
+        self.tensors = {node: task.problem.operands + place for place, node in enumerate(task.layouts)}
 
     def scratch(self, place: int, dtype: torch.dtype, offset: int = 0) -> Pointer:
-        return Pointer(2 * len(self.task.problem.pairs) + len(self.tensors) + place, dtype, offset * dtype.itemsize)
+        return Pointer(self.task.problem.operands + len(self.tensors) + place, dtype, offset * dtype.itemsize)
 
     def pointer(self, node: int, offset: int) -> Pointer:
         dtype = self.task.layouts[node].dtype
@@ -72,19 +73,22 @@ class Addresses:
 
     def fetch(self, load: Load, grid: Grid, statements: Statements) -> str:
         """The load's elements as they are stored."""
-        address, lookup = load.address, load.lookup
-        by_row, chosen = bool(address.along("row")), []
+        if grid.is_tile and self.task.is_tiles_group(load):
+            return "batch"
+        address, lookup, chosen = load.address, load.lookup, []
         if lookup:
-            ids_by_row = any(ids.address.along("row") for ids in load.id_loads())
-            wanted = grid.rows_exist if ids_by_row else "True"
+            wanted = grid.rows_exist if any(map(self.task.differs_by_row, load.id_loads())) else "True"
             row = f"table_row({statements.name(lookup.ids)}, {self.size(lookup.size)}, {wanted}, {lookup.wraps})"
             vector = 1 if load.node is None else self.vector(load.node, address)
             chosen = [f"{statements.let(row)} * {self.stride(lookup.stride, True, vector)}"]
-            by_row |= ids_by_row
-        if load.node is None:
-            return f"({' + '.join([self.size(address.offset), *self.offsets(address, grid), *chosen])}).to(tl.int32)"
+        if load.node is None or load.groups:
+            place = f"({' + '.join([self.size(address.offset), *self.offsets(address, grid), *chosen])}).to(tl.int32)"
+            if load.node is None:
+                return place
+            offsets = self.parameters.pointer(self.parameters.fresh("offsets"), self.pointer(load.node, 0), None)
+            return f"group_ids({offsets}, {self.size(load.groups)}, {place})"
         pointers = " + ".join([self.element(load.node, address, grid), *chosen])
-        mask = grid.mask(by_row, address.along("column"))
+        mask = grid.mask(self.task.differs_by_row(load), address.along("column"))
         return f"tl.load({pointers}, {mask}, 0)" if mask else f"tl.load({pointers})"
 
     def read(self, load: Load, grid: Grid, statements: Statements) -> str:

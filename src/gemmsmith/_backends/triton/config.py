@@ -54,6 +54,8 @@ def field_fault(pinned: Mapping[str, Any]) -> str | None:
 
 def conflict(config: Config, task: Task) -> str | None:
     """Why these fields, each of them valid, cannot go together."""
+    if task.problem.ragged and config.split_k > 1:
+        return f"split_k={config.split_k} is not possible, as the sums of a grouped product are never split"
     if config.block_n < (least := task.strips * task.least_slots):
         return f"block_n must be at least {least}, to hold the columns that meet in this epilogue"
     if config.block_m < task.least_rows:
@@ -90,5 +92,8 @@ def tile_groups(config: Config, task: Task) -> int:
 
 
 def tiles(config: Config, task: Task) -> tuple[int, int]:
-    """Down and across one product."""
-    return -(-task.problem.m // config.block_m), -(-task.groups // tile_groups(config, task))
+    """Down and across one product. With ragged rows, the most that any offsets can make of all groups."""
+    problem = task.problem
+    partial = min(problem.m, task.batch[0] + 1) if problem.has_ragged_rows else 1  # the spare rows have a last tile too
+    down = (problem.m + partial * (config.block_m - 1)) // config.block_m
+    return down, -(-task.groups // tile_groups(config, task))

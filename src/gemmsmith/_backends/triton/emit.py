@@ -13,10 +13,10 @@ from gemmsmith._backends.triton.addresses import Addresses
 from gemmsmith._backends.triton.config import Config, slice_groups, slots, tile_groups, tiles
 from gemmsmith._backends.triton.emit_epilogue import SegmentWriter
 from gemmsmith._backends.triton.emit_finish import emit_finish
-from gemmsmith._backends.triton.parameters import STORAGE, Parameters
+from gemmsmith._backends.triton.parameters import STORAGE, Parameters, Pointer
 from gemmsmith._backends.triton.source import Source, assemble, indent
 from gemmsmith._backends.triton.task import Task
-from gemmsmith._problem import ALIGNMENT
+from gemmsmith._problem import ALIGNMENT, Ragged
 
 SUMMING_ELEMENTS = 512  # in a tile of the kernel that adds shares: few, so that a small product still fills the card
 LEAST_BULK_ROWS = 64  # with fewer, describing an output to the copy engine costs the host more than the card gains
@@ -32,6 +32,8 @@ def emit(task: Task, config: Config) -> tuple[list[Source], tuple[int, ...]]:
     scratch = [buffer.bytes for buffer in buffers.values()]
     if not task.problem.pairs:
         sources = [_Writer(task, config, buffers).pointwise()]
+    elif task.problem.ragged:
+        sources = [_Writer(task, config, buffers).grouped(task.problem.ragged)]
     elif config.split_k == 1:
         sources = [_Writer(task, config, buffers).product()]
     else:
@@ -46,15 +48,16 @@ class _Writer:
         self.contracts = not task.batch_invariant  # which sums are contracted follows the threads' layout
         down, self.across = tiles(config, task)
         self.tiles = task.problem.batches * down * self.across
-        for name, value in (("m", task.problem.m), ("down", down), ("across", self.across)):
+        # With ragged rows, `m` and `down` are a group's own, and the kernel finds them.
+        sizes = {} if task.problem.has_ragged_rows else {"m": task.problem.m, "down": down}
+        for name, value in (sizes | {"across": self.across}).items():
             self.parameters.integer(name, value)
 
     def pointwise(self) -> Source:
         return self.source("gemmsmith_pointwise", [*self.locate("tl.program_id(0)"), *self.epilogue(bulk=False)])
 
     def product(self) -> Source:
-        bulk = self.task.has_copy_engine and self.config.block_m >= LEAST_BULK_ROWS
-        main, epilogue = self.main_loop("0", "1"), self.epilogue(bulk)
+        main, epilogue = self.main_loop("0", "1"), self.epilogue(self.bulk)
         if not self.config.persistent:
             return self.source("gemmsmith_product", [*self.locate("tl.program_id(0)"), *main, *epilogue])
         count, joined = self.parameters.integer("tiles", self.tiles), not self.task.has_inner_branches
@@ -68,6 +71,39 @@ class _Writer:
             *indent([*self.locate("tile"), *main, *again, *self.locate("finished"), *epilogue]),
         ]
         return self.source("gemmsmith_product", body)
+
+    def grouped(self, ragged: Ragged) -> Source:
+        """A persistent block takes its tiles in order, so each search of the offsets goes on from the last."""
+        offsets = self.parameters.pointer("offsets", Pointer(2, ragged.dtype), None)
+        if ragged.axis == "rows":
+            start, body = "passed, begin, before = 0, 0, 0", self.ragged_rows(offsets, ragged.groups)
+        else:
+            start, body = "passed, begin = 0, 0", self.ragged_depth(offsets)
+        if not self.config.persistent:
+            return self.source("gemmsmith_product", [start, "tile = tl.program_id(0)", *body])
+        loop = (
+            f"for tile in range(tl.program_id(0), {self.parameters.integer('tiles', self.tiles)}, tl.num_programs(0)):"
+        )
+        return self.source("gemmsmith_product", [start, loop, *indent(body)])
+
+    def ragged_rows(self, offsets: str, count: int) -> list[str]:
+        groups, rows = self.parameters.integer("groups", count), self.parameters.integer("rows", self.task.problem.m)
+        search = f"find_rows({offsets}, {groups}, {rows}, tile // across, passed, begin, before, BLOCK_M)"
+        tile = [
+            "down = tl.cdiv(m - begin, BLOCK_M)",
+            *self.locate("tile - before * across"),
+            f"batch, row = tl.where(passed < {groups}, passed, -1), begin + row",
+            "# Spare rows take one step past the end of the sum, which is all zeros whatever the operands hold.",
+            "skipped = tl.where(batch < 0, tl.cdiv(a_k, BLOCK_K), 0)",
+            *self.main_loop("skipped", "skipped + 1"),
+            *self.epilogue(self.bulk),
+        ]
+        return [f"passed, begin, before, m = {search}", f"if begin < {rows}:", *indent(tile)]
+
+    def ragged_depth(self, offsets: str) -> list[str]:
+        terms = self.parameters.integer("terms", self.task.problem.pairs[0].k)
+        search = [f"begin, a_k = find_terms({offsets}, {terms}, batch, passed, begin)", "passed = batch"]
+        return [*self.locate("tile"), *search, *self.main_loop("0", "1", "a_k"), *self.epilogue(self.bulk)]
 
     def share(self) -> Source:
         body = [*self.locate("tl.program_id(0)"), *self.main_loop("tl.program_id(1)", "tl.num_programs(1)")]
@@ -89,6 +125,15 @@ class _Writer:
     def accumulator(self) -> torch.dtype:
         return torch.int32 if self.task.dtype == torch.int8 else torch.float32
 
+    @property
+    def bulk(self) -> bool:
+        """Whether the copy engine stores what it can of a product's tile."""
+        if self.task.problem.has_ragged_rows:  # it would store past the group's end
+            return False
+        if self.task.problem.ragged and self.config.persistent:  # its buffer would leave no room for a second block
+            return False
+        return self.task.has_copy_engine and self.config.block_m >= LEAST_BULK_ROWS
+
     def locate(self, tile: str) -> list[str]:
         return [
             f"batch, tile_row, tile_column = locate({tile}, down, across)",
@@ -104,14 +149,16 @@ class _Writer:
         tile = "batch, m, row, tile_column, across, BLOCK_M, BLOCK_N"
         return f"pointers, exist = shares_of({start}, {split}, {rows}, {tile})"
 
-    def main_loop(self, split: str, splits: str) -> list[str]:
+    def main_loop(self, split: str, splits: str, depth: str | None = None) -> list[str]:
+        """`depth` names the number of terms, where the kernel finds it."""
         task, sides = self.task, operands.arrange(self.config, self.task)
         lines = [f"acc = tl.zeros((BLOCK_M, BLOCK_N), tl.{STORAGE[self.accumulator].name})"]
         precision = "tf32" if task.tf32 and task.dtype == torch.float32 else "ieee"
         for a, b in zip(sides[::2], sides[1::2], strict=True):
             lines += [line for side in (a, b) for line in operands.spell(side, self.config, task, self.parameters)]
             in_vectors = any(side.way == "pointers" and side.layout.strides[-1] == 1 for side in (a, b))
-            k = self.parameters.integer(f"{a.name}_k", a.k, ALIGNMENT // task.dtype.itemsize if in_vectors else 1)
+            vector = ALIGNMENT // task.dtype.itemsize if in_vectors else 1
+            k = depth or self.parameters.integer(f"{a.name}_k", a.k, vector)
             ways = f'"{a.way}", "{b.way}", "{precision}"'
             lines.append(f"acc = multiply(acc, {a.name}_tile, {b.name}_tile, {k}, {split}, {splits}, BLOCK_K, {ways})")
         return lines

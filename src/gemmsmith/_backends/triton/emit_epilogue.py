@@ -195,21 +195,21 @@ class SegmentWriter:
             return None
         start, value = (self.start, self.whole(value)) if ways == 1 else (f"{ways} * {self.start}", value)
         column = " + ".join(self.addresses.digit(start, t, ways * segment.count, True, False) for t in columns)
-        axes = [(problem.batches, batch, 1, "batch")] * bool(problem.batch)
+        axes = [(problem.batches, batch, 1, "batch")] * (problem.batches > 1)
         axes += [(problem.m, pitch, self.config.block_m, "row"), (extent, 1, width, column)]
         shape, strides, block, at = zip(*axes, strict=True)
         described = Descriptor(self.addresses.pointer(node, address.offset), shape, strides, block)
         name = self.parameters.descriptor(self.parameters.fresh("output"), described)
-        return f"{name}.store([{', '.join(at)}], {f'tl.reshape({value}, {block})' if problem.batch else value})"
+        return f"{name}.store([{', '.join(at)}], {f'tl.reshape({value}, {block})' if len(axes) > 2 else value})"
 
     def partial(self, spread: Spread) -> str:
         """Stores what this slice adds to a reduction that the last kernel finishes."""
         buffer, segment, m = self.buffers[spread.node], self.segment, self.task.problem.m
         chunks = buffer.writers[segment.first, spread]
         groups = self.slots if chunks.clipped else chunks.groups
-        ragged_rows = chunks.rows > 1 and spread.key.lowest_gap("row", self.task.problem.rows) % m == 0
-        ragged_groups = chunks.clipped and math.gcd(segment.first, segment.count, self.step) % self.slots
-        terms, mask = list(map(self.statements.name, spread.terms)), self.grid().mask(ragged_rows, ragged_groups)
+        clips_rows = chunks.rows > 1 and spread.key.lowest_gap("row", self.task.problem.rows) % m == 0
+        clips_groups = chunks.clipped and math.gcd(segment.first, segment.count, self.step) % self.slots
+        terms, mask = list(map(self.statements.name, spread.terms)), self.grid().mask(clips_rows, clips_groups)
         value = self.reduced(terms, self.blocks(chunks.rows, groups, buffer.combiner), buffer.dtype, mask)
         value = f"tl.reshape({value}, {self.config.block_m // chunks.rows, self.slots // groups})"
 
@@ -236,7 +236,7 @@ class SegmentWriter:
 
 def _may_pair(even: Load | Piece, odd: Load | Piece) -> bool:
     if isinstance(even, Load) and isinstance(odd, Load):
-        return even.node == odd.node is not None and even.lookup == odd.lookup
+        return even.node == odd.node is not None and (even.lookup, even.groups) == (odd.lookup, odd.groups)
     return (
         isinstance(even, Piece)
         and isinstance(odd, Piece)

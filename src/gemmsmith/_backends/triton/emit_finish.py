@@ -69,7 +69,7 @@ def _piece(piece: Piece, block: str, shares: int, buffers: dict[int, Buffer], ad
     width, wide = ELEMENTS // shares, ".to(tl.int64)" * (piece.count + ELEMENTS > LARGEST_INT32)
     x = statements.let(f"({block}){wide} * {width} + tl.arange(0, {width})[None, :]", "columns")
     exist = statements.let(f"{x} < {addresses.size(piece.count)}", "exist")
-    grid = Grid("", "", x, exist, piece.count, fixed=False)
+    grid = Grid("", "", x, exist, piece.count, fixed=False, is_tile=False)
     value = statements.stored(piece.value, layout.dtype)
     statements.lines.append(
         f"store({addresses.element(piece.node, dot(piece.position, layout.strides), grid)}, {value}, {exist})"

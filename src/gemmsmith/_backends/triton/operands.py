@@ -6,6 +6,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
+
 from gemmsmith._backends.triton.config import Config, tile_groups
 from gemmsmith._backends.triton.parameters import LARGEST_INT32, Descriptor, Parameters, Pointer
 from gemmsmith._backends.triton.task import Task, power_of_two
@@ -14,6 +16,7 @@ from gemmsmith._problem import ALIGNMENT, Layout, contiguous_strides
 Way = Literal["pointers", "K-major", "line-major"]
 MAX_BOX = 256  # elements along an axis of what the copy engine takes at once
 MAX_STRIDE_BYTES = 2**40
+SOURCES = Pointer(3, torch.int32)
 
 
 @dataclass(frozen=True)
@@ -44,9 +47,10 @@ def arrange(config: Config, task: Task) -> list[Operand]:
     problem = task.problem
     found: list[Operand] = []
     dealt = task.strips > 1 and not comes_in_runs(config, task)
+    source_rows = problem.ragged.source_rows if problem.ragged else 0
     for pair in problem.pairs:
         for side in (
-            (pair.a, problem.m, pair.k, config.block_m, False),
+            (pair.a, source_rows or problem.m, pair.k, config.block_m, False),
             (pair.b, problem.n, pair.k, config.block_n, dealt),
         ):
             described = _described(config, task, len(found), *side) if task.has_copy_engine else None
@@ -58,7 +62,10 @@ def _described(
     config: Config, task: Task, place: int, layout: Layout, size: int, k: int, lines: int, dealt: bool
 ) -> tuple[Descriptor, Way] | None:
     *batch, across, along_k = layout.strides
-    itemsize, run = layout.dtype.itemsize, task.plan.columns.run
+    itemsize, run, ragged = layout.dtype.itemsize, task.plan.columns.run, task.problem.ragged
+    # The copy engine cannot stop at a group's last term, pick rows, or start a line off a multiple of 16 bytes.
+    if ragged and (ragged.axis == "depth" or (place == 0 and (ragged.source_rows or along_k != 1))):
+        return None
     # Each axis: its size, its stride, and how much of it a step takes.
     axes = [(size, across, lines)]
     if dealt:
@@ -73,7 +80,7 @@ def _described(
     else:
         return None
     if unit := math.gcd(*batch):  # all batch axes become one, on which each product lies at some multiple of this
-        last = sum((count - 1) * stride for count, stride in zip(task.problem.batch, batch, strict=True))
+        last = sum((count - 1) * stride for count, stride in zip(task.batch, batch, strict=True))
         axes.insert(0, (last // unit + 1, unit, 1))
     strides = [stride if count > 1 else ALIGNMENT for count, stride, _ in axes[:-1]]
     shape, _, block = zip(*axes, strict=True)
@@ -86,7 +93,7 @@ def _described(
 
 def spell(operand: Operand, config: Config, task: Task, parameters: Parameters) -> list[str]:
     """Lines that set `a_tile`, or its like, to what `fetch` takes, for the tile at `batch`, `row` and `group`."""
-    name, layout, parts = operand.name, operand.layout, task.plan.columns.parts
+    name, layout, parts, ragged = operand.name, operand.layout, task.plan.columns.parts, task.problem.ragged
     *batch, across, along_k = layout.strides
     vector = ALIGNMENT // layout.dtype.itemsize
     first = "row" if operand.place % 2 == 0 else "group" if parts == 1 else f"group * {parts}"
@@ -108,17 +115,23 @@ def spell(operand: Operand, config: Config, task: Task, parameters: Parameters) 
         groups = parameters.integer("part_groups", operand.size // parts, 16, 8, 4)
         line = f"dealt_columns(group, {groups}, {run}, {parts}, {operand.lines // task.strips}, BLOCK_N)"
         lines = [f"{name}_lines, {name}_exist = {line}"]
+    elif ragged and ragged.axis == "rows" and operand.place == 0:
+        lines = ["a_lines = row + tl.arange(0, BLOCK_M)", "a_exist = a_lines < m"]
+        if ragged.source_rows:
+            sources = parameters.pointer("sources", SOURCES, None)
+            lines.append(f"a_lines = tl.load({sources} + a_lines, a_exist, 0)")
     else:
         # Neighbouring lines are loaded at once only if the edge cannot fall between them.
         size = parameters.integer(f"{name}_size", operand.size, vector if across == 1 else 1)
         lines = [f"{name}_lines = {first} + tl.arange(0, {operand.lines})", f"{name}_exist = {name}_lines < {size}"]
     pitch, step = stride("pitch", across, operand.size), stride("step", along_k, operand.k)
+    start += f" + begin * {step}" if ragged and ragged.axis == "depth" else ""
     return [*lines, f"{name}_tile = {start} + {name}_lines * {pitch}, {name}_exist, {step}"]
 
 
 def _batch_digits(task: Task, strides: list[int], parameters: Parameters, vector: int | None = None) -> list[str]:
     """What `batch` adds to a coordinate, or, given `vector`, to a pointer."""
-    sizes, digits = task.problem.batch, []
+    sizes, digits = task.batch, []
     for axis, (size, unit, stride) in enumerate(zip(sizes, contiguous_strides(sizes), strides, strict=True)):
         if stride:
             digit = "batch" + (f" // {parameters.integer(f'batch_unit{axis}', unit)}" if unit > 1 else "")

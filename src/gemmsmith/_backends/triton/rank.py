@@ -19,6 +19,7 @@ LINE_BYTES = 128  # of each row of A and column of B in a stage
 POINTWISE_ELEMENTS, POINTWISE_GROUPS = 4096, 128
 POINTWISE_FIELDS = ("block_m", "block_n", "warps")
 LEAST_SHARE = 4  # steps: fewer would not fill the pipeline
+MANY_GROUPS = 2048  # with more, a block that searched the offsets for only one tile would do little else
 
 # For one multiprocessor, in a nanosecond.
 BYTE_PRODUCTS = 5400  # multiply-adds on the tensor cores, times the bytes of an operand
@@ -26,6 +27,7 @@ PLAIN_PRODUCTS = 120
 CACHE_BYTES, MEMORY_BYTES = 70, 23
 INSTRUCTIONS = 160
 TILE_NS, KERNEL_NS = 700, 2500
+SEARCH_NS = 1500  # a grouped tile waits for the offsets, and only then for its first operands
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,8 @@ def _completed(task: Task, given: Mapping[str, Any]) -> Config:
     config = replace(config, stages=given.get("stages", stages))
     if "persistent" in given or conflict(config, task):
         return config
+    if task.problem.ragged:
+        return replace(config, persistent=task.problem.ragged.groups > MANY_GROUPS)
     by_copy_engine = all(operand.descriptor for operand in operands.arrange(config, task))
     is_plain = config.split_k == 1 and not task.has_inner_branches
     return replace(config, persistent=by_copy_engine and is_plain and block_m * block_n > 128 * 128)
@@ -103,6 +107,8 @@ def _completed(task: Task, given: Mapping[str, Any]) -> Config:
 
 def _is_in_vectors(task: Task) -> bool:
     """Whether every operand can be loaded 16 bytes at a time along K."""
+    if task.problem.ragged and task.problem.ragged.axis == "depth":  # a group starts at any term
+        return False
     sides = [(side, pair.k) for pair in task.problem.pairs for side in (pair.a, pair.b)]
     return all(
         side.strides[-1] == 1
@@ -112,28 +118,46 @@ def _is_in_vectors(task: Task) -> bool:
     )
 
 
+def _blocks_of_a_group(average: float, block: int) -> float:
+    """Groups differ in size, so a group's last block is half full on average."""
+    return max(1, average / block + 0.5)
+
+
 def _steps(config: Config, task: Task) -> int:
-    return sum(math.ceil(pair.k / config.block_k) for pair in task.problem.pairs)
+    problem = task.problem
+    if problem.ragged and problem.ragged.axis == "depth":
+        return round(_blocks_of_a_group(problem.pairs[0].k / problem.ragged.groups, config.block_k))
+    return sum(math.ceil(pair.k / config.block_k) for pair in problem.pairs)
+
+
+def _count(config: Config, task: Task) -> int:
+    """How many tiles there are, if ragged rows fall into groups at random."""
+    problem, (down, across) = task.problem, tiles(config, task)
+    if problem.has_ragged_rows:
+        (groups,) = task.batch
+        used = groups * (1 - (1 - 1 / groups) ** problem.m)
+        down = min(down, round(used * _blocks_of_a_group(problem.m / used, config.block_m)))
+    return problem.batches * down * across
 
 
 def _splits(config: Config, task: Task, pinned: Mapping[str, Any]) -> Iterator[Config]:
     yield config
-    if "split_k" in pinned or pinned.get("persistent") or task.batch_invariant:
+    if "split_k" in pinned or pinned.get("persistent") or task.batch_invariant or task.problem.ragged:
         return
-    count = task.problem.batches * math.prod(tiles(config, task))
-    splits = min(task.target.multiprocessors // count, _steps(config, task) // LEAST_SHARE, MAX_SPLITS)
+    splits = min(task.target.multiprocessors // _count(config, task), _steps(config, task) // LEAST_SHARE, MAX_SPLITS)
     if splits > 1 and config.block_m * config.block_n < 128 * 128:
         yield replace(config, split_k=splits, persistent=False)
 
 
 def _estimate(config: Config, task: Task, efficiency: float) -> Candidate:
     target, itemsize, area = task.target, task.dtype.itemsize, config.block_m * config.block_n
-    count = task.problem.batches * math.prod(tiles(config, task))
+    count = _count(config, task)
     rate = efficiency * (BYTE_PRODUCTS / itemsize if task.on_tensor_cores else PLAIN_PRODUCTS)
     step = config.block_k * max(area / rate, (config.block_m + config.block_n) * itemsize / CACHE_BYTES)
     main = step * math.ceil(_steps(config, task) / config.split_k)
     moved = task.read_bytes / MEMORY_BYTES + task.written_bytes / CACHE_BYTES
     epilogue = TILE_NS + area / task.strips * (moved + task.instructions / INSTRUCTIONS)
+    epilogue += SEARCH_NS if task.problem.ragged else 0
     waves = math.ceil(count * config.split_k / target.multiprocessors)
     overlaps = area <= 128 * 128 and waves > 1
     time = waves * (max(main, epilogue) + min(main, epilogue) / 3 if overlaps else main + epilogue)

@@ -49,7 +49,7 @@ def assemble(
     )
     top = "\n".join(f"{constant} = tl.constexpr({value})" for constant, value in constants.items())
     entry = "\n".join(["@triton.jit", f"def {name}(", *indent(declared), "):", *indent(body), ""])
-    files = ["hardware", "functions", "folds", "tiles"]
+    files = ["hardware", "functions", "folds", "tiles", "ragged"]
     if target.capability:
         files += ["ptx", "ptx_fp8"] if target.capability >= (8, 9) else ["ptx"]
     library = _library(*files)

@@ -10,6 +10,7 @@ from functools import cached_property
 import torch
 
 from gemmsmith._epilogue import scalar
+from gemmsmith._epilogue.elements import Load
 from gemmsmith._epilogue.index import dot
 from gemmsmith._epilogue.plan import Plan
 from gemmsmith._epilogue.reductions import Fold, folds
@@ -46,16 +47,31 @@ class Task:
     def has_copy_engine(self) -> bool:
         return (self.target.capability or (0, 0)) >= (9, 0) and self.on_tensor_cores
 
+    @property
+    def batch(self) -> tuple[int, ...]:
+        """The operands' axes before their last two. With ragged rows, a tile's `batch` is its group of rows, or -1."""
+        ragged = self.problem.ragged
+        return (ragged.groups,) if ragged else self.problem.batch
+
+    def is_tiles_group(self, load: Load) -> bool:
+        return self.problem.has_ragged_rows and load.is_own_group(self.problem.rows)
+
+    def differs_by_row(self, load: Load) -> bool:
+        """Within a tile."""
+        return any(one.address.along("row") and not self.is_tiles_group(one) for one in (load, *load.id_loads()))
+
     @cached_property
     def groups(self) -> int:
         """Up to the last that anything is computed from."""
         return max(segment.first + segment.count for segment in self.plan.segments)
 
-    @property
+    @cached_property
     def has_inner_branches(self) -> bool:
         """Whether a tile takes more than one loop and straight code. Triton cannot then overlap it with the next."""
         partial = any(segment.count < self.groups for segment in self.plan.segments)
-        return partial or self.is_uneven or len(self.problem.pairs) > 1
+        read = loads(value for segment in self.plan.segments for value in segment.values)
+        searches = self.problem.ragged is not None or any(one.groups for x in read for one in (x, *x.id_loads()))
+        return partial or searches or self.is_uneven or len(self.problem.pairs) > 1
 
     @property
     def strips(self) -> int:
@@ -93,7 +109,7 @@ class Task:
             sum(
                 load.dtype.itemsize
                 for load in loads(segment.values)
-                if load.node is not None and load.address.along("column") and (load.lookup or load.address.along("row"))
+                if load.node is not None and load.address.along("column") and self.differs_by_row(load)
             )
             for segment in self.plan.segments
         )
@@ -125,6 +141,6 @@ class Task:
             written = {(piece.node, dot(piece.position, self.layouts[piece.node].strides)) for piece in whole}
             for load in loads(segment.values):
                 safe = {n for n, at in written if (at, self.layouts[n].dtype) == (load.address, load.dtype)}
-                pairs -= {(node, load.node) for node in plan.stored if load.lookup or node not in safe}
+                pairs -= {(node, load.node) for node in plan.stored if load.lookup or load.groups or node not in safe}
                 pairs -= {(node, ids.node) for node in plan.stored for ids in load.id_loads()}
         return {(node, plan.program.nodes[i].args[0]) for node, i in pairs}
