@@ -29,6 +29,9 @@ def _extents(task, choice):
     for operand in task.operands.sides:
         lines = (operand.size, operand.k) if operand.k_major else (operand.k, operand.size)
         yield _extent((*task.operands.batch, *lines), (*operand.batch_strides, operand.pitch, 1), 2), False
+    if ragged := task.problem.ragged:
+        yield ragged.groups * ragged.dtype.itemsize, False
+        yield from [(4 * task.problem.m, False)] * bool(ragged.source_rows)
     for node, layout in task.layouts.items():
         shape = task.plan.program.nodes[node].shape
         yield _extent(shape, layout.strides, layout.dtype.itemsize), node in task.plan.stored

@@ -42,6 +42,7 @@ template <class A, class B> constexpr auto max(A a, B b) { return a > b ? a : b;
 
 void __syncwarp(u32 mask = ~0u), __syncthreads();
 u32 __ballot_sync(u32 mask, bool vote);
+inline int __popc(u32 bits) { return __builtin_popcount(bits); }
 
 template <class T>
 T __shfl_sync(u32 mask, T value, int source, int width = 32) {
@@ -54,6 +55,12 @@ T __shfl_sync(u32 mask, T value, int source, int width = 32) {
 template <class T>
 T __shfl_xor_sync(u32 mask, T value, int flipped) { return __shfl_sync(mask, value, emulator::lane() ^ flipped); }
 
+inline u32 __match_any_sync(u32 mask, int value) {
+  u32 equal = 0;
+  for (int lane = 0; lane < 32; ++lane) equal |= u32(__shfl_sync(mask, value, lane) == value) << lane;
+  return equal;
+}
+
 inline u32 shared_address(u32 offset) { return emulator::SHARED_START + offset; }
 template <class T> T& shared(u32 offset) { return *reinterpret_cast<T*>(emulator::shared(offset, sizeof(T), alignof(T))); }
 
@@ -62,7 +69,8 @@ void trap(), await_previous_kernel(), sync_cluster(), publish_to_copy_engine(), 
 void sync_threads(int barrier, int threads), signal_threads(int barrier, int threads);
 void init_barrier(u32 barrier, u32 count), expect_bytes(u32 barrier, u32 bytes);
 void arrive(u32 barrier), arrive_in_block(u32 barrier, u32 rank);
-void copy_16_bytes(u32 to, const void* from, int bytes);
+void copy_16_bytes(u32 to, const void* from, int bytes), arrive_after_copies(u32 barrier);
+inline void copy_ahead(u32 to, const void* from, int bytes) { copy_16_bytes(to, from, bytes); }
 void store_matrix(u32 to, const u32 (&pairs)[4]), load_matrix(u32 from, u32 (&pairs)[4]);
 
 template <bool Multicast>
@@ -92,4 +100,5 @@ inline void admit_next_kernel() {}
 void prefetch_box(const TensorMap&, auto...) {}
 inline void prefetch_map(const TensorMap&) {}
 inline void pin(float&) {}
+inline void clear(float& value, int) { value = 0; }
 inline float copy_here(float value) { return value; }

@@ -214,6 +214,15 @@ void copy_16_bytes(u32 to, const void* from, int bytes) {
   self->queues[COPIES].back().push_back([=] { memcpy(memset(target, 0, 16), from, bytes), note_write(to, 16); });
 }
 
+void arrive_after_copies(u32 offset) {
+  Barrier& barrier = barrier_in(*self->block, offset);
+  ++barrier.events;
+  barrier.loads.push_back([&barrier, copies = std::exchange(self->queues[COPIES].back(), {})] {
+    for (auto& copy : copies) copy();
+    return update(barrier, 1, 0), 0;
+  });
+}
+
 void store_matrix(u32 to, const u32 (&pairs)[4]) {
   const u64* rows = converge("stmatrix", to);
   for (int i = 0; i < 4; ++i) shared<u32>(matrix_offset(rows, i)) = pairs[i], note_write(matrix_offset(rows, i), 4);

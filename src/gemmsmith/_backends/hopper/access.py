@@ -106,8 +106,8 @@ def route(problem: Problem, plan: Plan, layouts: Mapping[int, Layout], joined: i
 
 
 def row_map(problem: Problem, address: Index) -> RowMap | None:
-    terms = address.along("row")
-    if problem.batches == 1 and len(terms) == 1 and terms[0].unit == 1 and terms[0].size % 16 == 0:
+    terms, is_aligned = address.along("row"), problem.batches == 1 and not problem.has_ragged_rows
+    if is_aligned and len(terms) == 1 and terms[0].unit == 1 and terms[0].size % 16 == 0:
         return RowMap(terms[0].size, terms[0].stride, 1, 0)  # a window's 16 rows never wrap
     row = terms[0].stride if terms and problem.m > 1 else 0
     batch = (
@@ -118,6 +118,16 @@ def row_map(problem: Problem, address: Index) -> RowMap | None:
     return RowMap(problem.m, row, problem.batches if batch else 1, batch) if is_plain else None
 
 
+def is_tile_group(problem: Problem, load: Load) -> bool:
+    return problem.has_ragged_rows and load.is_own_group(problem.rows)
+
+
+def _is_same_in_tile(problem: Problem, load: Load) -> bool:
+    """Whether all rows of a tile read the same elements."""
+    by_group = all(is_tile_group(problem, ids) for ids in load.id_loads())
+    return by_group and all(term.unit % problem.m == 0 for term in load.address.along("row"))
+
+
 def _single(path: Path, load: Load, segment: Segment) -> Access:
     return Access(path, load.node, load.dtype, load.address, segment.count, (load,), load.lookup)
 
@@ -125,11 +135,13 @@ def _single(path: Path, load: Load, segment: Segment) -> Access:
 def _reads(problem: Problem, segment: Segment, layouts: Mapping[int, Layout]) -> list[Access]:
     found, matrices = [], []
     for load in loads(segment.values):
+        if is_tile_group(problem, load):
+            continue
         if not load.address.along("column"):
             found.append(_single("RowVector", load, segment))
-        elif not load.lookup and all(term.unit % problem.m == 0 for term in load.address.along("row")):
+        elif _is_same_in_tile(problem, load):
             found.append(_single("ColumnVector", load, segment))
-        elif load.node is None:
+        elif load.node is None or load.groups:
             found.append(_single("Scattered", load, segment))
         else:
             matrices.append(_single("GatheredMatrix", load, segment))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from gemmsmith._backends.hopper.access import is_tile_group
 from gemmsmith._backends.hopper.arguments import Arguments
 from gemmsmith._backends.hopper.expression import STORAGE, statements
 from gemmsmith._backends.hopper.task import Task
@@ -12,22 +13,24 @@ from gemmsmith._ir import Number
 
 
 class Addresses:
-    """The row's number is `r`, and the column's or group's is `x`."""
+    """The row's number is `r`, and the column's or group's is `x`. In a tile, `batch` is the tile's."""
 
-    def __init__(self, task: Task, arguments: Arguments) -> None:
-        self.task, self.arguments = task, arguments
-        self.tensors = {node: len(task.operands.sides) + place for place, node in enumerate(task.layouts)}
+    def __init__(self, task: Task, arguments: Arguments, in_tile: bool = False) -> None:
+        self.task, self.arguments, self.in_tile = task, arguments, in_tile
+        self.tensors = {node: task.problem.operands + place for place, node in enumerate(task.layouts)}
 
-    def start(self, node: int | None, offset: int = 0) -> str:
+    def start(self, node: int | None, offset: int = 0, groups: int = 0) -> str:
         base = (
             "Counting()"
             if node is None
             else f"({STORAGE[self.task.layouts[node].dtype]}*)p.tensors[{self.tensors[node]}]"
         )
+        if groups:
+            base = f"group_ids({base}, {self.arguments.count(groups)})"
         return f"{base} + {self.arguments.distance(offset)}" if offset else base
 
     def scratch(self, place: int, element: str) -> str:
-        return f"({element}*)p.tensors[{len(self.task.operands.sides) + len(self.tensors) + place}]"
+        return f"({element}*)p.tensors[{self.task.problem.operands + len(self.tensors) + place}]"
 
     def digits(self, name: str, terms: tuple[Term, ...], count: int) -> str:
         """Terms to append to a sum. Their sizes are arguments, so that a new row count needs no new kernel."""
@@ -38,8 +41,8 @@ class Addresses:
             text += f" + {digit} * {self.arguments.distance(stride)}"
         return text
 
-    def row(self, node: int | None, address: Index, lookup: Lookup | None = None) -> str:
-        text = self.start(node, address.offset) + self.digits("r", address.along("row"), self.task.problem.rows)
+    def row(self, node: int | None, address: Index, lookup: Lookup | None = None, groups: int = 0) -> str:
+        text = self.start(node, address.offset, groups) + self.digits("r", address.along("row"), self.task.problem.rows)
         if lookup is None:
             return text
         lines, (chosen,) = statements([lookup.ids], self._spell_id, [lookup.ids.dtype], fast_math=False)
@@ -60,4 +63,6 @@ class Addresses:
         if isinstance(leaf.source, Number):
             return self.arguments.number(leaf.source)
         assert isinstance(leaf.source, Load)
-        return f"widen(*({self.row(leaf.source.node, leaf.source.address)}))"
+        if self.in_tile and is_tile_group(self.task.problem, leaf.source):
+            return "batch"
+        return f"widen(*({self.row(leaf.source.node, leaf.source.address, groups=leaf.source.groups)}))"

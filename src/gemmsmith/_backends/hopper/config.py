@@ -86,6 +86,10 @@ def conflict(config: Config, demand: Demand) -> str | None:
     parts = demand.parts
     if config.cluster > 2:
         return "cluster_m and cluster_n cannot both be 2: larger clusters leave multiprocessors idle"
+    if demand.ragged and config.split_k > 1:
+        return "split_k must be 1: the sums of a grouped product are not split"
+    if demand.gathers and (config.block_m > 128 or config.cluster_n > 1):
+        return "rows that are gathered need cluster_n=1, and a block_m of 64 or 128"
     if config.block_n % (16 * parts):
         return f"block_n must be a multiple of {16 * parts}: {parts} parts of acc meet, and each takes a multiple of 16"
     for fold in demand.folds:
@@ -111,6 +115,7 @@ def boxes(config: Config, demand: Demand) -> tuple[int, int]:
     """How many rows of A, and columns of B, one request to the copy engine takes."""
     strip = config.block_n if demand.interleaved else math.gcd(config.block_n // demand.parts, demand.repeating_run)
     a = config.block_m // config.cluster_n if demand.a_k_major else 64
+    a = math.gcd(a, 64) if demand.ragged else a  # a group's last tile loads only the boxes that it needs
     return a, math.gcd(strip, config.block_n // config.cluster_m if demand.b_k_major else 64)
 
 
@@ -120,6 +125,9 @@ def fold_rows(fold: Fold) -> int:
 
 
 def clusters(config: Config, task: Task) -> tuple[int, int]:
-    """The clusters of tiles down and across one product."""
-    down = math.ceil(task.problem.m / (config.block_m * config.cluster_m))
+    """The clusters of tiles down and across one product. Of ragged rows, the most that there can be."""
+    problem, height = task.problem, config.block_m * config.cluster_m
+    down = math.ceil(problem.m / height)
+    if problem.ragged and problem.has_ragged_rows:
+        down = min(down + problem.ragged.groups, problem.m)
     return down, math.ceil(task.operands.groups / (tile_groups(config, task) * config.cluster_n))

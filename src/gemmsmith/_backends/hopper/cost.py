@@ -75,7 +75,7 @@ SHALLOW = 1.02  # three stages or two, with no captures to make room for
 
 
 class Sizes(NamedTuple):
-    """A product, as far as it bears on speed. Any field may be an array."""
+    """A product, as far as it bears on speed. Any field may be an array. Ragged groups count as a batch of equals."""
 
     m: int
     groups: int
@@ -90,7 +90,13 @@ class Sizes(NamedTuple):
     def of(task: Task) -> Sizes:
         operands, target = task.operands, task.target
         straddles = (operand.pitch % 64 > 0 for operand in (operands.a, operands.b))
-        sizes = (task.problem.m, operands.groups, task.depth, task.problem.batches)
+        m, depth, batches = task.problem.m, task.depth, task.problem.batches
+        if (ragged := task.problem.ragged) and ragged.axis == "rows":
+            batches = min(ragged.groups, m)
+            m = -(-m // batches)
+        elif ragged:
+            depth = 1 + operands.a.k // (64 * batches)
+        sizes = (m, operands.groups, depth, batches)
         return Sizes(*sizes, *straddles, target.multiprocessors, target.bytes_per_ns)  # type: ignore[call-arg]
 
 
@@ -141,6 +147,10 @@ def estimate(k: Kernels, demand: Demand, sizes: Sizes, split_k: Array, split_all
     """Each kernel's time with each `split_k`. The jobs are dealt as `schedule` deals them."""
     cluster, groups = k.cluster_m * k.cluster_n, k.block_n / demand.parts
     down, across = ceil(sizes.m / (k.block_m * k.cluster_m)), ceil(sizes.groups / (groups * k.cluster_n))
+    products = _products(k)
+    if demand.ragged == "rows":  # a group's last tile is half full on average, and its empty slabs are skipped
+        down, slabs = maximum(sizes.m / (k.block_m * k.cluster_m) + 0.5, 1), k.block_m / 64
+        products = products * minimum(1 - (0.5 - 0.5 / slabs) / (down * k.cluster_m), ceil(sizes.m / 64) / slabs)
     count, room = down * across * sizes.batches, floor(sizes.multiprocessors / cluster)
     whole = 0 * count if split_all else floor(count / room)
     rest = count - whole * room
@@ -153,7 +163,6 @@ def estimate(k: Kernels, demand: Demand, sizes: Sizes, split_k: Array, split_all
     sharers = (minimum(across, maximum(room / height, 1)), height)
     filled = (across * groups * k.cluster_n - sizes.groups) * demand.parts / k.cluster_n
     alone, contended = _epilogues(k, demand)
-    products = _products(k)
 
     def wave(depth: Array | int, busy: Array | int) -> tuple[Array, Array, Array, Array]:
         """A tile's time in mid-kernel and at the kernel's end, and its products' and its loads' own times."""

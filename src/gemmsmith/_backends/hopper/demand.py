@@ -10,6 +10,7 @@ from gemmsmith._backends.hopper.operands import Operands
 from gemmsmith._epilogue import scalar
 from gemmsmith._epilogue.plan import Plan
 from gemmsmith._epilogue.reductions import Fold
+from gemmsmith._problem import Ragged
 
 WINDOWED = (*MATRICES, "BulkOutput", "ShiftedOutput", "ScatteredOutput")
 # The instructions that it takes to move one element.
@@ -31,6 +32,8 @@ class Demand:
     """Bytes and instructions are for one group of one row."""
 
     has_product: bool
+    ragged: str | None  # the axis
+    gathers: bool
     a_k_major: bool
     b_k_major: bool
     parts: int
@@ -55,9 +58,19 @@ class Demand:
     read_bytes: float  # vectors aside
     written_bytes: float
 
+    @property
+    def producer_registers(self) -> int:
+        """For each thread of the warpgroup that loads. Every 16 more take 8 from each consumer's threads."""
+        return 56 if self.gathers else 40 if self.ragged else 24
+
 
 def demand(
-    plan: Plan, operands: Operands, traffic: Sequence[Traffic], folds: Sequence[Fold], batch_invariant: bool
+    plan: Plan,
+    operands: Operands,
+    ragged: Ragged | None,
+    traffic: Sequence[Traffic],
+    folds: Sequence[Fold],
+    batch_invariant: bool,
 ) -> Demand:
     accesses = [access for one in traffic for access in one.reads + one.writes]
     terms = sum(len(spread.terms) for segment in plan.segments for spread in segment.spreads)
@@ -78,6 +91,8 @@ def demand(
     is_ordered = batch_invariant and bool(terms or folds)
     return Demand(
         has_product=bool(operands.sides),
+        ragged=ragged.axis if ragged else None,
+        gathers=bool(ragged and ragged.source_rows),
         a_k_major=not operands.sides or operands.a.k_major,
         b_k_major=not operands.sides or operands.b.k_major,
         parts=plan.columns.parts,

@@ -20,11 +20,13 @@ from gemmsmith._backends.hopper.task import Task
 from gemmsmith._problem import ALIGNMENT
 
 MAX_JOBS = 2**31 - 1  # a `Divisor` is exact up to here
+FEW_ROWS = 16  # of a group, which take a short box
+FAR = 2**30
 EPILOGUE_HEADERS = "types math ptx address geometry window captures store combiners fold epilogue"
 
 
 def emit(task: Task, config: Config, staging: Staging, buffers: dict[int, Buffer]) -> Source:
-    tensors = len(task.operands.sides) + len(task.layouts) + len(buffers) + (config.split_k > 1)
+    tensors = task.problem.operands + len(task.layouts) + len(buffers) + (config.split_k > 1)
     dealt = schedule(config, task)
     if dealt.jobs > MAX_JOBS:
         raise ValueError(
@@ -38,10 +40,10 @@ def emit(task: Task, config: Config, staging: Staging, buffers: dict[int, Buffer
     if task.problem.pairs:
         dtype = "bf16" if task.problem.pairs[0].a.dtype == torch.bfloat16 else "f16"
         name = f"gemmsmith_{dtype}_{config.block_m}x{config.block_n}_{'pingpong' if config.pingpong else 'cooperative'}"
-        threads, run = 128 * (1 + config.consumers), "run_product<HalfOperands, DenseSchedule, Epilogue>"
+        threads, run = 128 * (1 + config.consumers), "run_product<HalfOperands, Epilogue>"
         bounds = f"__launch_bounds__({threads}, 1)"
         bounds += f" __cluster_dims__({config.cluster}, 1, 1)" * (config.cluster > 1)
-        headers, preamble = "pipeline operands schedule split mainloop", _wgmma(task, config, dtype)
+        headers, preamble = "pipeline operands schedule ragged split mainloop", _wgmma(task, config, dtype)
         constants += _product_constants(task, config, staging, tensors - 1)
     else:
         name, threads, run = "gemmsmith_pointwise", 256, "run_pointwise<Epilogue>"
@@ -83,19 +85,23 @@ def _epilogue_constants(task: Task, config: Config, staging: Staging) -> list[di
         {"RINGS_AT": staging.rings_at, "RING_BYTES": staging.ring_bytes},
         {"VECTORS_AT": staging.vectors_at, "VECTOR_BYTES": staging.vector_bytes},
         {"EXCHANGE_AT": staging.exchange_at, "EXCHANGE_BYTES": staging.exchange_bytes},
-        {"ONLY_IF": -1 if task.only_if is None else len(operands.sides) + list(task.layouts).index(task.only_if)},
+        {"ONLY_IF": -1 if task.only_if is None else task.problem.operands + list(task.layouts).index(task.only_if)},
+        {"RAGGED_ROWS": task.problem.has_ragged_rows},
+        {"GATHER_WARPS": 2 * task.demand.gathers, "PRODUCER_REGISTERS": task.demand.producer_registers},
         {"WATCHDOG": os.environ.get("GEMMSMITH_WATCHDOG") == "1"},
     ]
 
 
 def _product_constants(task: Task, config: Config, staging: Staging, workspace: int) -> list[dict[str, int]]:
-    a_box, b_box = boxes(config, task.demand)
+    (a_box, b_box), ragged = boxes(config, task.demand), task.problem.ragged
     return [
         {"BLOCK_K": config.block_k, "PAIRS": len(task.problem.pairs), "A_BOX": a_box, "B_BOX": b_box},
         {"A_K_MAJOR": task.operands.a.k_major, "B_K_MAJOR": task.operands.b.k_major},
         {"STAGES": config.stages, "STAGE_BYTES": config.stage_bytes, "BARRIERS_AT": staging.barriers_at},
         {"STAGGER": config.stagger, "WORKSPACE": workspace},
-        {"SPLIT": config.split_k > 1},
+        {"SPLIT": config.split_k > 1, "RAGGED_DEPTH": task.demand.ragged == "depth"},
+        {"WIDE_OFFSETS": ragged is not None and ragged.dtype == torch.int64},
+        {"FEW_ROWS": FEW_ROWS, "QUEUE_AT": staging.queue_at},
     ]
 
 
@@ -124,13 +130,18 @@ def _shape(task: Task, config: Config, dealt: Schedule) -> tuple[int, ...]:
     strides = [stride for side in operands.sides for stride in side.batch_strides[::-1]]
     batched = sum(bool(stride) << bit for bit, stride in enumerate(strides))
     depths = task.depth, sum(math.ceil(pair.k / config.block_k) for pair in problem.pairs[:1])
-    band = min(config.band, down)
+    band, run = min(config.band, down), operands.b.size // operands.columns.parts if problem.pairs else 0
+    ragged = (
+        (problem.ragged.groups, operands.a.k, 2 * operands.a.pitch * task.demand.gathers)
+        if problem.ragged
+        else (0, 0, 0)
+    )
     order = map(divisor, (down * across, band * across, band, down % band or band, operands.batch[1]))
     shares = (*divisor(dealt.splits), *divmod(dealt.divided, dealt.splits), dealt.helpers)
     return (
-        *(problem.m, *depths, operands.columns.run, down, across),
+        *(problem.m, *depths, run, down, across),
         *itertools.chain(*order),
-        *(batched, dealt.read_once, dealt.jobs, dealt.unsplit, *shares, dealt.prefetched),
+        *(batched, dealt.read_once, dealt.jobs, dealt.unsplit, *shares, dealt.prefetched, *ragged),
     )
 
 
@@ -151,9 +162,17 @@ def _operand_maps(task: Task, config: Config) -> list[TensorMap]:
         ]
         sizes = (operand.k, operand.size) if operand.k_major else (operand.size, operand.k)
         sides_of_box = (config.block_k, box) if operand.k_major else (box, config.block_k // sharing)
+        if task.demand.ragged == "depth":  # see Loader
+            sizes, batch = (
+                (operand.size, FAR),
+                [(2 * FAR - 1, 2 * operand.pitch), (2 * FAR - 1, 2**64 // FAR - 2 * operand.pitch)],
+            )
         strides = (2 * operand.pitch, *(stride for _, stride in batch))
         maps.append(TensorMap(tensor, 0, 2, (*sizes, *(size for size, _ in batch)), strides, (*sides_of_box, 1, 1)))
-        if tensor % 2:
+        if tensor % 2 and task.problem.has_ragged_rows:
+            a = maps[-2] = replace(maps[-2], is_used=not task.demand.gathers)
+            maps.append(replace(a, box=(a.box[0], FEW_ROWS, 1, 1)))
+        elif tensor % 2:
             a, left = maps[-2], task.problem.m % maps[-2].box[1] * operands.a.k_major
             maps[-2] = replace(a, is_used=not left or task.problem.m > left)
             maps.append(replace(a, box=(a.box[0], left or 1, 1, 1), is_used=left > 0))

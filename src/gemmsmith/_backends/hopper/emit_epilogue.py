@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from gemmsmith._backends.hopper.access import MATRICES, Access, Traffic, row_map
+from gemmsmith._backends.hopper.access import MATRICES, Access, Traffic, is_tile_group, row_map
 from gemmsmith._backends.hopper.addresses import Addresses
 from gemmsmith._backends.hopper.arguments import Arguments, TensorMap
 from gemmsmith._backends.hopper.config import Config, fold_rows, tile_groups
@@ -15,7 +15,7 @@ from gemmsmith._backends.hopper.partials import Buffer, Digit
 from gemmsmith._backends.hopper.staging import Staging, vector_bytes, window_bytes
 from gemmsmith._backends.hopper.task import Task
 from gemmsmith._epilogue.columns import Piece
-from gemmsmith._epilogue.elements import Product
+from gemmsmith._epilogue.elements import Load, Product
 from gemmsmith._epilogue.index import Index
 from gemmsmith._epilogue.reductions import Fold, Spread, folds
 from gemmsmith._epilogue.scalar import FOLD, Value, accuracies, walk
@@ -38,7 +38,7 @@ class EpilogueWriter:
         self, task: Task, config: Config, staging: Staging, buffers: dict[int, Buffer], arguments: Arguments
     ) -> None:
         self.task, self.config, self.staging, self.buffers, self.arguments = task, config, staging, buffers, arguments
-        self.addresses = Addresses(task, arguments)
+        self.addresses = Addresses(task, arguments, in_tile=True)
         self.places: list[str] = []
         self.members: dict[str, str] = {}  # each one's type
         self.names: dict[str, int] = {}
@@ -113,6 +113,8 @@ class EpilogueWriter:
                 return f"disguised({text}, {zeros[-1]})" if zeros else text
             if isinstance(leaf.source, Number):
                 return self.arguments.number(leaf.source)
+            if isinstance(leaf.source, Load) and is_tile_group(self.task.problem, leaf.source):
+                return "step.batch"
             return spelled[leaf if leaf.op is FOLD else leaf.source]
 
         def one_pass(assignments: Sequence[Assignment], before: list[str], after: list[str]) -> list[str]:
@@ -140,7 +142,7 @@ class EpilogueWriter:
                 line for fold, name in ready.items() for line in (f"{self.fold(fold)} {name};", f"{name}.start();")
             ]
             lines += one_pass(
-                terms, [], [f"{name}.add(p, step, s, thread.lane, {', '.join(span)});" for name in ready.values()]
+                terms, [], [f"{name}.add(step, s, thread.lane, {', '.join(span)});" for name in ready.values()]
             )
             lines += [f"{name}.finish(thread);" for name in ready.values()]
             spelled |= {fold: f"{name}.result(s, thread.lane, e)" for fold, name in ready.items()}
@@ -187,7 +189,10 @@ class EpilogueWriter:
                     f"DEVICE static int row_in_map(const Params& p, u32 r) {{ return {wrapped}; }}",
                     f"static constexpr bool BATCHED = {str(rows.batches > 1).lower()};",
                 ]
-        row = self.addresses.row(access.node, access.address, access.lookup)
+        first = access.members[0]
+        row = self.addresses.row(
+            access.node, access.address, access.lookup, first.groups if isinstance(first, Load) else 0
+        )
         column = self.addresses.column(access.address, access.count)
         place = self.place(name, access.dtype, len(access.members), span, row, column, extras)
         return f"{access.path}<{', '.join([place, *map(str, details)])}>"
@@ -235,7 +240,7 @@ class EpilogueWriter:
             f"  static constexpr int WAYS = {ways};",
             f"  DEVICE static int first(const Params& p) {{ return {span[0]}; }}",
             f"  DEVICE static int count(const Params& p) {{ return {span[1]}; }}",
-            f"  DEVICE static auto row(const Params& p, u32 r) {{ return {row}; }}",
+            f"  DEVICE static auto row(const Params& p, u32 r, int batch) {{ return {row}; }}",
             f"  DEVICE static i64 column(const Params& p, u32 x) {{ return {column}; }}",
             *indent(extras),
             "};",

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -68,8 +68,14 @@ class Operands:
 
 def arrange(problem: Problem, columns: ColumnMap) -> Operands:
     groups = problem.n // columns.parts
-    lefts = _alike(problem, [(pair.a, problem.m, pair.k) for pair in problem.pairs])
-    rights = _alike(problem, [(pair.b, problem.n, pair.k) for pair in problem.pairs])
+    # A box starts on a 16-byte boundary, so a ragged axis cannot be the dense one.
+    a_order, b_order, rows = None, None, problem.m
+    if (ragged := problem.ragged) and ragged.axis == "rows":
+        problem, a_order, rows = replace(problem, batch=(ragged.groups,)), True, ragged.source_rows or rows
+    elif ragged:
+        a_order = b_order = False
+    lefts = _alike(problem, [(pair.a, rows, pair.k) for pair in problem.pairs], a_order)
+    rights = _alike(problem, [(pair.b, problem.n, pair.k) for pair in problem.pairs], b_order)
     # A box holds one part only, and starts on a 16-byte boundary.
     if columns.parts == 1 or columns == ColumnMap(1, 2):
         loadable = True
@@ -78,21 +84,22 @@ def arrange(problem: Problem, columns: ColumnMap) -> Operands:
     else:
         loadable = columns.run % 16 == 0
     if not loadable:
-        rights = [_copied(problem, pair.b, problem.n, pair.k, True, columns) for pair in problem.pairs]
+        rights = [_copied(problem, pair.b, problem.n, pair.k, b_order is None, columns) for pair in problem.pairs]
         columns = ColumnMap(groups, columns.parts)
     batch = problem.batch if len(problem.batch) <= BATCH_AXES else (problem.batches,)
     sides = tuple(side for pair in zip(lefts, rights, strict=True) for side in pair)
     return Operands(sides, _padded(batch, 1), columns, groups)
 
 
-def _alike(problem: Problem, matrices: list[tuple[Layout, int, int]]) -> list[Operand]:
+def _alike(problem: Problem, matrices: list[tuple[Layout, int, int]], k_major: bool | None) -> list[Operand]:
     """One wgmma serves all pairs, so they take the order of the deepest. A copy that transposes is the slower kind."""
     seen = [
         _as_it_is(problem, layout, size, k)
         or _copied(problem, layout, size, k, size == 1 or layout.strides[-1] <= layout.strides[-2])
         for layout, size, k in matrices
     ]
-    k_major = bool(seen) and max(seen, key=lambda operand: operand.k).k_major
+    if k_major is None:
+        k_major = bool(seen) and max(seen, key=lambda operand: operand.k).k_major
     return [
         x if x.k_major == k_major else _copied(problem, *matrix, k_major)
         for x, matrix in zip(seen, matrices, strict=True)
@@ -130,18 +137,20 @@ def _copied(
     *batch_strides, across, along_k = layout.strides
     joined = len(problem.batch) > BATCH_AXES
     batch = tuple(n if stride or joined else 1 for n, stride in zip(problem.batch, batch_strides, strict=True))
-    pitch = _pitch(k if k_major else size)
-    matrix = pitch * (size if k_major else k)
+    parts = regroup.parts if regroup else 1
+    part = size // parts + (0 if k_major or not regroup else -(size // parts) % VECTOR)  # each starts a box
+    pitch = _pitch(k if k_major else part * parts)
+    matrix, step = (pitch * size, pitch) if k_major else (pitch * k, 1)
     strides = tuple(matrix * stride if n > 1 else 0 for n, stride in zip(batch, contiguous_strides(batch), strict=True))
 
     # Each axis of the copy: its size, and its strides before and after.
     if regroup:
         reason = "the columns that meet lie too close together for the copy engine"
-        run, parts = regroup.run, regroup.parts
+        run = regroup.run
         axes = [
-            (size // (run * parts), across * run * parts, pitch * run),
-            (parts, across * run, pitch * size // parts),
-            (run, across, pitch),
+            (size // (run * parts), across * run * parts, step * run),
+            (parts, across * run, step * part),
+            (run, across, step),
         ]
     else:
         reason = (
@@ -149,8 +158,8 @@ def _copied(
             if joined
             else "its lines are not dense, 16-byte aligned and in the kernel's order"
         )
-        axes = [(size, across, pitch if k_major else 1)]
+        axes = [(size, across, step)]
     axes = [*zip(batch, batch_strides, strides, strict=True), *axes, (k, along_k, 1 if k_major else pitch)]
     shape, before, after = zip(*axes, strict=True)
     copy = Copy(reason, shape, before, after, matrix * math.prod(batch))
-    return Operand(size, k, k_major, pitch, _padded((matrix,) if joined else strides, 0), copy)
+    return Operand(part * parts, k, k_major, pitch, _padded((matrix,) if joined else strides, 0), copy)

@@ -67,7 +67,7 @@ class Ranking:
         self.space = _space(*self.key)
 
     def best(self) -> Candidate:
-        m = self.sizes.m
+        m = self.task.problem.m
         if m % ROUND_ROWS:
             return self._from_menu()
         fastest = next(self.all())
@@ -173,12 +173,14 @@ def _space(demand: Demand, pinned: Pinned) -> Space:
             continue
         overflow = f"stages={config.stages} and the epilogue's buffers overflow {SHARED_BYTES} bytes of shared memory"
         for deep, staging in _pipelines(config, demand, "stages" in fields):
-            ways += [(replace(deep, **cluster), staging) for cluster in clusters if math.prod(cluster.values()) <= 2]
+            shared = (replace(deep, **cluster) for cluster in clusters)
+            ways += [(one, staging) for one in shared if one.cluster == 1 or not conflict(one, demand)]
     if not ways:
-        shown = {name: value for name, value in pinned if not name.startswith("split")}  # any tile can be split
+        shown = {name: value for name, value in pinned if demand.ragged or not name.startswith("split")}
+        shown.pop("split_all", None)
         blamed = [reason for reason in conflicts if any(name in reason for name in shown)] or conflicts
         raise ValueError(f"config {shown} fits no kernel: {overflow or statistics.mode(blamed)}.")
-    splits = (fields["split_k"],) if "split_k" in fields else SPLITS
+    splits = (fields["split_k"],) if "split_k" in fields else (1,) if demand.ragged else SPLITS
     return Space(tuple(ways), Kernels.of(ways, demand), demand, splits, fields["split_all"])
 
 

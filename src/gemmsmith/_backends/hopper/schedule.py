@@ -40,6 +40,10 @@ def schedule(config: Config, task: Task) -> Schedule:
     if not task.problem.pairs:
         return Schedule(tiles, tiles)
     room = task.target.multiprocessors // config.cluster
+    if ragged := task.problem.ragged:
+        is_read_once = task.problem.has_ragged_rows and task.problem.m <= ragged.groups * config.block_m // 2
+        is_large = 2 * task.operands.b.size * task.operands.b.k * min(ragged.groups, task.problem.m) >= READ_ONCE_BYTES
+        return Schedule(min(tiles, room), tiles, read_once=2 * (is_read_once and is_large))
     all_split = config.split_all or task.batch_invariant
     split = tiles if all_split else tiles % room
     splits = min(config.split_k, task.depth, room if all_split else room // max(split, 1))

@@ -17,6 +17,7 @@ USABLE_REGISTERS = 224  # of 240, by the guess below
 UNROLLED_INSTRUCTIONS = 4096  # past this an epilogue loops, to keep its code and its compile time small
 MAX_LOAD_STEPS = 8
 MAX_SPAN = 16
+QUEUE_BYTES = 4 * (32 + 16)  # four jobs, each with two barriers
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,7 @@ class Staging:
     ring_bytes: int  # of one warp
     vector_bytes: int  # of one consumer
     exchange_bytes: int
+    queue_bytes: int
     recomputes: bool = False  # each pass over a span starts from acc, and keeps nothing else of the one before
 
     @property
@@ -62,8 +64,12 @@ class Staging:
         return self.barriers_at + 16 * MAX_STAGES
 
     @property
-    def shared_bytes(self) -> int:
+    def queue_at(self) -> int:
         return self.load_barriers_at + 8 * self.warps * MAX_SPAN
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.queue_at + self.queue_bytes
 
 
 def window_bytes(access: Access, step_groups: int) -> int:
@@ -111,6 +117,7 @@ def _least(config: Config, demand: Demand, width: int) -> Staging:
         ring_bytes=16 * width * demand.ring_bytes,
         vector_bytes=config.consumer_rows * demand.row_vector_bytes + groups * demand.column_vector_bytes,
         exchange_bytes=8 * 4 * 8 * max(tall, default=0),  # eight warps, four lanes, and states of up to 8 bytes
+        queue_bytes=QUEUE_BYTES if demand.ragged else 0,
     )
 
 
@@ -127,4 +134,6 @@ def registers(config: Config, demand: Demand, staging: Staging) -> float:
     """A guess at what a consumer thread holds at once, out of 240. The compiler has the last word."""
     per_element = demand.element_registers + (0 if staging.unroll else demand.parts * staging.span)
     held = config.accumulators * demand.has_product + per_element * staging.step_groups / 2 + demand.live_values
-    return held - 15 * (config.consumers == 1)  # which has 255
+    if config.consumers == 1:
+        return held - 15  # it has 255
+    return held + (demand.producer_registers - 24) / 2

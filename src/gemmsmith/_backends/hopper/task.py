@@ -87,4 +87,4 @@ class Task:
 
     @cached_property
     def demand(self) -> Demand:
-        return demand(self.plan, self.operands, self.traffic, self.folds, self.batch_invariant)
+        return demand(self.plan, self.operands, self.problem.ragged, self.traffic, self.folds, self.batch_invariant)

@@ -27,8 +27,8 @@ struct Vector : Capture {
 #pragma unroll
     for (int round = 0; round < EACH; ++round) {
       const int i = min(round * 128 + thread.in_consumer(), LENGTH - 1);
-      loaded[round] = ByRow ? *nearest_row<Place>(p, tile.batch, tile.row + thread.consumer_row() + i)
-                            : Place::row(p, tile.batch * p.shape.rows)[nearest_column<Place>(p, tile.group + i)];
+      loaded[round] = ByRow ? *nearest_row<Place>(p, tile, tile.row + thread.consumer_row() + i)
+                            : row_start<Place>(p, tile, 0)[nearest_column<Place>(p, tile.group + i)];
     }
   }
 
@@ -89,7 +89,7 @@ struct GatheredMatrix : Staged<Place, At> {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = thread.lane / 4 + 8 * half;
-      const char* from = reinterpret_cast<const char*>(nearest_row<Place>(p, step.batch, step.row + row) + Place::column(p, x));
+      const char* from = reinterpret_cast<const char*>(nearest_row<Place>(p, step, step.row + row) + Place::column(p, x));
 #pragma unroll
       for (int piece = 0; piece < Buffer::ROW_BYTES; piece += 64)
         if (const int byte = piece + thread.lane % 4 * 16; byte < bytes)
@@ -106,7 +106,7 @@ struct Scattered : Capture {
   DEVICE void fetch(const auto& p, Step step, const Thread& thread) {
 #pragma unroll
     for (int e = 0; e < ELEMENTS; ++e) {
-      const auto row = nearest_row<Place>(p, step.batch, step.row + element_row(thread.lane, e));
+      const auto row = nearest_row<Place>(p, step, step.row + element_row(thread.lane, e));
       values[0][e] = widen(row[nearest_column<Place>(p, step.group + element_group(thread.lane, e))]);
     }
   }

@@ -65,9 +65,12 @@ DEVICE void finish_epilogue(Epilogue& epilogue, const auto& p, Tile tile, Thread
 #pragma unroll(UNROLL ? STEPS / SPAN : 1)
   for (int span = 0; span < STEPS / SPAN; ++span) {
     await_span(thread, span);
-    Parts parts;
-    select(span, parts);
-    epilogue.span(p, Step(tile, thread, span * SPAN), thread, parts);
+    // No reduction joins ragged rows, so a warp that has none here has nothing to do.
+    if (const Step step(tile, thread, span * SPAN); !RAGGED_ROWS || step.row < step.end) {
+      Parts parts;
+      select(span, parts);
+      epilogue.span(p, step, thread, parts);
+    }
     if constexpr (LOAD_BYTES > 0) {
       __syncwarp();
 #pragma unroll

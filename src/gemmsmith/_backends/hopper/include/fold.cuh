@@ -43,21 +43,21 @@ struct Fold {
   }
 
   // Padding is dropped here, after the user's arithmetic, which may have made something of its zeros.
-  DEVICE void drop_padding(const auto& p, Step step, int lane, int first, int count) {
-    const bool past_rows = Rows > 1 && step.row + 16 > p.shape.rows;
+  DEVICE void drop_padding(Step step, int lane, int first, int count) {
+    const bool past_rows = Rows > 1 && step.row + 16 > step.end;
     if (!past_rows && !(Clipped && (step.group < first || step.group + STEP_GROUPS > first + count))) return;
     __syncwarp();  // keeps this a branch, which is hardly ever taken, and not a select for every element
 #pragma unroll
     for (int i = 0; i < Terms * ELEMENTS; ++i) {
       const int e = i % ELEMENTS;
-      const bool in_rows = Rows == 1 || step.row + element_row(lane, e) < p.shape.rows;
+      const bool in_rows = Rows == 1 || step.row + element_row(lane, e) < step.end;
       const bool in_groups = !Clipped || u32(step.group + element_group(lane, e) - first) < u32(count);
       values[i / ELEMENTS][e] = in_rows && in_groups ? values[i / ELEMENTS][e] : Op::identity();
     }
   }
 
-  DEVICE void add(const auto& p, Step step, int s, int lane, int first, int count) {
-    drop_padding(p, step, lane, first, count);
+  DEVICE void add(Step step, int s, int lane, int first, int count) {
+    drop_padding(step, lane, first, count);
     if constexpr (Groups % STEP_GROUPS == 0) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
@@ -128,8 +128,8 @@ struct CoarseOutput {
 #pragma unroll
     for (int e = 0; e < ELEMENTS; ++e) {
       const u32 row = step.row + element_row(thread.lane, e), x = step.group + element_group(thread.lane, e) - Place::first(p);
-      if (row % Rows == 0 && x % Groups == 0 && row < u32(p.shape.rows) && x < u32(Place::count(p)))
-        Place::row(p, step.batch * p.shape.rows + row)[Place::column(p, x)] = narrow<typename Place::Type>(values[0][e]);
+      if (row % Rows == 0 && x % Groups == 0 && row < u32(step.end) && x < u32(Place::count(p)))
+        row_start<Place>(p, step, row)[Place::column(p, x)] = narrow<typename Place::Type>(values[0][e]);
     }
   }
 };
@@ -141,7 +141,7 @@ struct PartialOutput : Fold<Op, Place::WAYS, Rows, Groups, 1, Clipped> {
 
   DEVICE void store(const auto& p, Step step, const Thread& thread) {
     if (step.group_in_tile % WIDTH == 0) this->start();
-    this->add(p, step, 0, thread.lane, Place::first(p), Place::count(p));
+    this->add(step, 0, thread.lane, Place::first(p), Place::count(p));
     if ((step.group_in_tile + STEP_GROUPS) % WIDTH != 0) return;
     this->finish(thread);
     if constexpr (Groups < STEP_GROUPS) {
@@ -154,8 +154,8 @@ struct PartialOutput : Fold<Op, Place::WAYS, Rows, Groups, 1, Clipped> {
 #pragma unroll
       for (int half = 0; half < (Rows < 16 ? 2 : 1); ++half) {
         const int row = step.row + element_row(thread.lane, 2 * half);
-        if (thread.lane % 4 == 0 && row % Rows == 0 && row < p.shape.rows && x + Groups > 0 && x < Place::count(p))
-          Place::row(p, step.batch * p.shape.rows + row)[Place::column(p, max(x, 0))] = this->result(0, thread.lane, 2 * half);
+        if (thread.lane % 4 == 0 && row % Rows == 0 && row < step.end && x + Groups > 0 && x < Place::count(p))
+          row_start<Place>(p, step, row)[Place::column(p, max(x, 0))] = this->result(0, thread.lane, 2 * half);
       }
     }
   }

@@ -34,20 +34,34 @@ struct Shape {
   u32 share_depth, deeper_shares;  // the first few shares take one stage more, and the last takes what is left
   u32 helpers;  // the shares that each add up a slice of the others, for the last
   int prefetched;  // stages
+  int groups, terms;  // of a ragged product: its offsets, and the length of its operands' summed axis
+  u32 source_pitch;  // in bytes, of the rows that are gathered
 };
 
+// With ragged rows, `batch` is the number of a group of rows, or -1 past the last, and rows count through all groups.
 struct Tile {
   int batch, row, group;
+  int end;  // of the rows
+};
+
+// The terms of a sum.
+struct Terms {
+  int end, count;
 };
 
 // Clusters run down a band before they move sideways, so that those in flight share operands in L2. Bands go left and
 // right in turn, so that each starts on the columns of B that were used last.
-DEVICE Tile locate_tile(const Shape& shape, u32 index, u32 rank) {
-  const u32 batch = shape.in_product.quotient(index), within = shape.in_product.remainder(index);
+DEVICE Tile place_tile(const Shape& shape, u32 within, u32 all_down, u32 rank, auto divide_by_last_band) {
   const u32 band = shape.in_band.quotient(within), rest = shape.in_band.remainder(within), top = band * shape.band.value;
-  const u32 steps = top + shape.band.value > shape.down ? shape.last_band.quotient(rest) : shape.band.quotient(rest);
-  const u32 down = top + rest - steps * min(shape.band.value, shape.down - top), across = band % 2 ? shape.across - 1 - steps : steps;
-  return {int(batch), int(down * CLUSTER_M + rank % CLUSTER_M) * BLOCK_M, int(across * CLUSTER_N + rank / CLUSTER_M) * TILE_GROUPS};
+  const u32 steps = top + shape.band.value > all_down ? divide_by_last_band(rest, all_down - top) : shape.band.quotient(rest);
+  const u32 down = top + rest - steps * min(shape.band.value, all_down - top), across = band % 2 ? shape.across - 1 - steps : steps;
+  return {0, int(down * CLUSTER_M + rank % CLUSTER_M) * BLOCK_M, int(across * CLUSTER_N + rank / CLUSTER_M) * TILE_GROUPS, shape.rows};
+}
+
+DEVICE Tile locate_tile(const Shape& shape, u32 index, u32 rank) {
+  Tile tile = place_tile(shape, shape.in_product.remainder(index), shape.down, rank, [&](u32 rest, u32) { return shape.last_band.quotient(rest); });
+  tile.batch = shape.in_product.quotient(index);
+  return tile;
 }
 
 // The column of B that position `at` of a tile holds. The parts of a gate are loaded as strips, side by side, which puts

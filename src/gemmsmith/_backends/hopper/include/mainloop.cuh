@@ -1,23 +1,35 @@
 // The persistent kernel: one warp loads, and one or two warpgroups multiply and run the epilogue.
-// `Operands` says what a stage holds and how it is multiplied. `Schedule` says which tiles there are, and how deep.
+// `Operands` says what a stage holds and how it is multiplied. A schedule says which tiles there are, and how deep.
 #pragma once
 #include "epilogue.cuh"
 #include "pipeline.cuh"
+#include "ragged.cuh"
+#include "schedule.cuh"
 #include "split.cuh"
 
-template <class Operands, class Schedule>
-DEVICE void produce(const auto& params, Schedule schedule) {
+constexpr bool RAGGED = RAGGED_ROWS || RAGGED_DEPTH;
+constexpr int FEWEST_SLABS = CONSUMER_ROWS == BLOCK_M * CLUSTER_M;  // a cluster's first consumer always has rows
+
+template <bool ByWarp>
+DEVICE auto schedule_for(const auto& params) {
+  if constexpr (RAGGED) return RaggedSchedule<ByWarp>{};
+  else return DenseSchedule{params.shape};
+}
+
+template <class Operands>
+DEVICE void produce(const auto& params) {
   using Loader = typename Operands::Loader;
+  auto schedule = schedule_for<false>(params);
   // Device memory would idle while the previous kernel ends and this one starts.
-  const int start = schedule.start();
-  Loader{params.maps, params.shape, schedule.tile()}.prefetch(start, start + min(schedule.depth(), params.shape.prefetched));
+  if (const int start = schedule.start(); !RAGGED)
+    Loader{params.maps, params.shape, schedule.tile()}.prefetch(start, start + min(schedule.depth(), params.shape.prefetched));
   await_previous_kernel();
   admit_next_kernel();
   if (!is_wanted(params)) return;
 
   Ring ring;
   for (; !schedule.done(); schedule.advance()) {
-    const Loader loader{params.maps, params.shape, schedule.tile()};
+    const Loader loader{params.maps, params.shape, schedule.tile(), schedule.terms()};
 #pragma unroll 1
     for (int k = schedule.start(), end = k + schedule.depth(); k < end; ++k, ring.advance()) {
       ring.await_empty();
@@ -29,16 +41,18 @@ DEVICE void produce(const auto& params, Schedule schedule) {
     for (int stage = 0; stage < STAGES; ++stage, ring.advance()) ring.await_empty();
 }
 
-// `meanwhile(k)` runs while the tensor cores work on stage k.
-template <class Operands>
-DEVICE void accumulate(typename Operands::Accumulator& acc, Ring& ring, int depth, const Thread& thread, auto meanwhile) {
+// `meanwhile(k)` runs while the tensor cores work on stage k. Of ragged rows, only the slabs that hold any are multiplied.
+template <class Operands, int Slabs = SLABS>
+DEVICE void accumulate(typename Operands::Accumulator& acc, Ring& ring, int depth, int rows, const Thread& thread, auto meanwhile) {
+  if constexpr (RAGGED_ROWS && Slabs > FEWEST_SLABS)
+    if (rows <= 64 * (Slabs - 1)) return accumulate<Operands, Slabs - 1>(acc, ring, depth, rows, thread, meanwhile);
   u32 previous = 0;
   Turns::take(thread.consumer());
 #pragma unroll 1
   for (int k = 0; k < depth; ++k, ring.advance()) {
     Turns::fall_behind(thread.consumer(), k, depth);
     ring.await_full();
-    Operands::multiply(acc, ring.buffer(), thread.consumer_row(), k == 0);
+    if constexpr (Slabs > 0) Operands::template multiply<Slabs>(acc, ring.buffer(), thread.consumer_row(), k == 0);
     meanwhile(k);
     await_products<1>();
     if (k > 0) Ring::release(previous, thread.lane);
@@ -47,8 +61,10 @@ DEVICE void accumulate(typename Operands::Accumulator& acc, Ring& ring, int dept
   Turns::hand_over(thread.consumer(), depth);
   await_products<0>();
 #pragma unroll
-  for (int i = 0; i < SLABS * BLOCK_N / 2; ++i) pin(acc[i / (BLOCK_N / 2)][i % (BLOCK_N / 2)]);
-  Ring::release(previous, thread.lane);
+  for (int i = 0; i < Slabs * BLOCK_N / 2; ++i) pin(acc[i / (BLOCK_N / 2)][i % (BLOCK_N / 2)]);
+  if (!RAGGED || depth > 0) return Ring::release(previous, thread.lane);
+#pragma unroll
+  for (int i = 0; i < Slabs * BLOCK_N / 2; ++i) clear(acc[i / (BLOCK_N / 2)][i % (BLOCK_N / 2)], depth);
 }
 
 // Registers cannot be indexed. An epilogue too long to unroll finds its span's accumulators by branching.
@@ -67,8 +83,9 @@ DEVICE void select_span(int span, const float (&acc)[SLABS][BLOCK_N / 2], Parts&
   }
 }
 
-template <class Operands, class Epilogue, class Schedule, class Params>
-DEVICE void consume(const Params& params, Schedule schedule, Thread thread) {
+template <class Operands, class Epilogue, class Params>
+DEVICE void consume(const Params& params, Thread thread) {
+  auto schedule = schedule_for<true>(params);
   Ring ring;
   const auto pass_tile = [&] {
     if (!PINGPONG || schedule.done()) return;
@@ -90,13 +107,15 @@ DEVICE void consume(const Params& params, Schedule schedule, Thread thread) {
     const int depth = schedule.depth();
     const bool finishes = schedule.finishes();
     const int pace = depth >= 4 * LOAD_STEPS ? 2 : 0, turn = thread.warp % 4 >> 2 - pace;  // in a long sum, warps take turns
-    accumulate<Operands>(acc, ring, depth, thread, [&](int k) {
+    accumulate<Operands>(acc, ring, depth, tile.end - tile.row - thread.consumer_row(), thread, [&](int k) {
       if (finishes && (k & (1 << pace) - 1) == turn) look_ahead(epilogue, params, tile, thread, k >> pace);
     });
-    if (schedule.is_split()) {
-      const Shares shares(params.tensors[WORKSPACE], schedule, tile, thread);
-      if (finishes) shares.gather(acc);
-      else shares.give(schedule.share(), acc);
+    if constexpr (SPLIT) {
+      if (schedule.is_split()) {
+        const Shares shares(params.tensors[WORKSPACE], schedule, tile, thread);
+        if (finishes) shares.gather(acc);
+        else shares.give(schedule.share(), acc);
+      }
     }
     if (finishes)
       finish_epilogue(epilogue, params, tile, thread, depth, [&](int span, Parts& parts) { select_span<0, STEPS / SPAN>(span, acc, parts); });
@@ -106,7 +125,7 @@ DEVICE void consume(const Params& params, Schedule schedule, Thread thread) {
   if (elected()) await_stores<0>();  // shared memory must outlive the stores that read it
 }
 
-template <class Operands, class Schedule, class Epilogue, class Params>
+template <class Operands, class Epilogue, class Params>
 DEVICE void run_product(const Params& params) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // tells ptxas that all lanes agree
   if (warp == 0) {
@@ -114,15 +133,20 @@ DEVICE void run_product(const Params& params) {
       for (const TensorMap& map : params.maps) prefetch_map(map);
   } else if (elected()) {
     for (int stage = warp - 1; stage < STAGES; stage += 4 * CONSUMERS + 3) Ring::init(stage);  // lanes would take turns
+    if (RAGGED && warp == 4 * CONSUMERS + 3) Queue::init();
   }
   __syncthreads();
   if (CLUSTER > 1) sync_cluster();
 
   if (warp < 4) {
-    if constexpr (CONSUMERS > 1) shrink_registers<24>();  // a lone consumer starts with all that a thread can have
-    if (warp == 0 && elected()) produce<Operands>(params, Schedule{params.shape});
+    if constexpr (CONSUMERS > 1) shrink_registers<PRODUCER_REGISTERS>();  // a lone consumer starts with all that a thread can have
+    if (warp == 0 && elected()) produce<Operands>(params);
+    if constexpr (RAGGED)
+      if (warp == 1) deal_jobs(params, threadIdx.x % 32);
+    if constexpr (GATHER_WARPS > 0)
+      if (warp >= 4 - GATHER_WARPS) gather_rows(params, threadIdx.x - 32 * (4 - GATHER_WARPS));
   } else {
     if constexpr (CONSUMERS > 1) grow_registers<CONSUMER_REGISTERS>();
-    consume<Operands, Epilogue>(params, Schedule{params.shape}, Thread{warp - 4, int(threadIdx.x % 32)});
+    consume<Operands, Epilogue>(params, Thread{warp - 4, int(threadIdx.x % 32)});
   }
 }

@@ -50,15 +50,28 @@ struct HalfOperands {
     const TensorMap* maps;  // for each pair in turn: A's, B's, and one for the last rows of A
     const Shape& shape;
     Tile tile;
+    Terms terms;
     struct Side { const TensorMap* map; u32 inner, outer; };
     Side a = side(0), b = side(1), c = side(2), d = side(3);
     u64 a_policy = cache_policy(shape.read_once & 1), b_policy = cache_policy(shape.read_once & 2);
     // The copy engine takes 9 cycles to fill a row that is out of bounds, and 1 to load one. So rows past the last of A
     // are not asked for: the third map's box ends with them. What a stage holds in their place is never used.
-    u32 bytes = B::BYTES + (A_K_MAJOR ? min(max(shape.rows - tile.row, 0), BLOCK_M) * 128 : A::BYTES);
+    u32 bytes = B::BYTES + (GATHER_WARPS ? 0 : A_K_MAJOR ? loaded_rows() * 128 : A::BYTES);
+
+    // Ragged rows may end anywhere, so they come in whole boxes, and the third map's has FEW_ROWS.
+    DEVICE int loaded_rows() const {
+      const int rows = min(max(tile.end - tile.row, 0), BLOCK_M);
+      return !RAGGED_ROWS || rows == 0 ? rows : rows <= FEW_ROWS ? FEW_ROWS : u32(rows + A_BOX - 1) / A_BOX * A_BOX;
+    }
+
+    // With a ragged depth, the summed axis has FAR terms, and a group's are its last. So the copy engine gives zeros for
+    // those of the next group. The two outer axes bring the address back: their strides add up to 2^64 / FAR.
+    static constexpr int FAR = 1 << 30;
 
     DEVICE Side side(int operand) const {
-      const bool is_last = operand % 2 == 0 && A_K_MAJOR && tile.row + A::first() + A_BOX > shape.rows;
+      if (RAGGED_DEPTH) return {&maps[operand % 2], u32(terms.end), FAR};
+      const bool is_short = RAGGED_ROWS ? tile.end - tile.row <= FEW_ROWS : tile.row + A::first() + A_BOX > tile.end;
+      const bool is_last = operand % 2 == 0 && A_K_MAJOR && is_short;
       const u32 inner = shape.batched >> 2 * operand & 1, outer = shape.batched >> 2 * operand & 2;
       return {&maps[operand / 2 * 3 + (is_last ? 2 : operand % 2)], inner ? shape.inner_batch.remainder(tile.batch) : 0,
               outer ? shape.inner_batch.quotient(tile.batch) : 0};
@@ -67,15 +80,17 @@ struct HalfOperands {
     // The second pair's stages follow the first's.
     template <bool OfA, bool OfB>
     DEVICE void boxes(int stage, auto visit) const {
-      const int pair = PAIRS > 1 && stage >= shape.first_depth, k = (stage - pair * shape.first_depth) * BLOCK_K;
+      const int pair = PAIRS > 1 && stage >= shape.first_depth;
+      const int k = (stage - pair * shape.first_depth) * BLOCK_K + (RAGGED_DEPTH ? FAR - terms.count : 0);
       const Side left = pair ? c : a, right = pair ? d : b;
       if (OfB)
         B::boxes([&](int at) { return b_column(shape, tile.group, at); }, k, [&](u32 to, int x, int y) {
           visit(A::BYTES + to, CLUSTER_M == 2, *right.map, b_policy, x, y, right.inner, right.outer);
         });
-      if (OfA)
+      if (OfA && !GATHER_WARPS)
         A::boxes([&](int at) { return tile.row + at; }, k, [&](u32 to, int x, int y) {
-          if (!A_K_MAJOR || CLUSTER == 1 || y < shape.rows) visit(to, CLUSTER_N == 2, *left.map, a_policy, x, y, left.inner, left.outer);
+          if (!A_K_MAJOR || (CLUSTER == 1 && !RAGGED_ROWS) || y < tile.end)
+            visit(to, CLUSTER_N == 2, *left.map, a_policy, x, y, left.inner, left.outer);
         });
     }
 
@@ -97,14 +112,15 @@ struct HalfOperands {
     }
   };
 
-  // Starts one stage's products, for the rows from `first_row`. A tile's first one overwrites the accumulator.
+  // Starts one stage's products, for `Slabs` from `first_row`. A tile's first one overwrites the accumulator.
+  template <int Slabs>
   DEVICE static void multiply(Accumulator& acc, u32 buffer, int first_row, bool first_stage) {
     const u32 start = (shared_address(buffer) & 0x3FFFF) / 16, a = start + first_row * 8, b = start + A::BYTES / 16;
     begin_products();
 #pragma unroll
     for (int slice = 0; slice < BLOCK_K / 16; ++slice)
 #pragma unroll
-      for (int slab = 0; slab < SLABS; ++slab)
+      for (int slab = 0; slab < Slabs; ++slab)
         wgmma(acc[slab], A::descriptor(a + slab * 512, slice), B::descriptor(b, slice), !first_stage || slice > 0);
     commit_products();
   }

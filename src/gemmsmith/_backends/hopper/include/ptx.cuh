@@ -134,6 +134,16 @@ DEVICE void copy_16_bytes(u32 to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
 }
 
+// The same, and L2 also fetches the next line, which a later stage will ask for.
+DEVICE void copy_ahead(u32 to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
+}
+
+// Counts as one arrival, once all the copies that this thread has started have landed.
+DEVICE void arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int Pending>
@@ -161,6 +171,9 @@ DEVICE void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" 
 
 // The compiler does not know that a wait changes the accumulators. This keeps their readers below it.
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+
+// A zero that ptxas could see would get a register of its own, and a tile of them would spill.
+DEVICE void clear(float& value, int zero) { asm volatile("and.b32 %0, %0, %1;" : "+f"(value) : "r"(zero)); }
 
 // A copy that the compiler must leave in its branch.
 DEVICE float copy_here(float value) {

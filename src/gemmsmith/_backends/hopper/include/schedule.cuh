@@ -17,6 +17,7 @@ struct DenseSchedule {
   DEVICE bool finishes() const { return !is_split() || share() == shape.splits.value - 1; }
 
   DEVICE Tile tile() const { return locate_tile(shape, is_split() ? shape.unsplit + split_tile() : index, blockIdx.x % CLUSTER); }
+  DEVICE Terms terms() const { return {}; }  // only a ragged depth needs them
   DEVICE int start_of(u32 share) const { return share * shape.share_depth + min(share, shape.deeper_shares); }
   DEVICE int start() const { return is_split() ? start_of(share()) : 0; }
   DEVICE int depth() const { return (finishes() ? shape.depth : start_of(share() + 1)) - start(); }

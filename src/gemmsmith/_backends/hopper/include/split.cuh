@@ -29,7 +29,7 @@ struct Shares {
       : count(schedule.shape.splits.value - 1), helpers(schedule.shape.helpers), lane(thread.lane) {
     const u32 warp = (schedule.split_tile() * CLUSTER + blockIdx.x % CLUSTER) * TILE_WARPS + thread.warp % TILE_WARPS;
     first = static_cast<char*>(workspace) + u64(warp) * count * BYTES;
-    rows_left = schedule.shape.rows - Step(tile, thread, 0).row - thread.lane / 4;
+    rows_left = tile.end - Step(tile, thread, 0).row - thread.lane / 4;
   }
 
   DEVICE u64* flag(u32 share, int which) const { return reinterpret_cast<u64*>(first + u64(share) * BYTES) + which; }

@@ -10,19 +10,42 @@ DEVICE u32 claim_store_slot(Thread& thread) {
   return buffer;
 }
 
-// Aligned rows go through the copy engine, which clips them at the edges, but only to a whole 16 bytes. What a `Ragged`
-// row has beyond that is stored by the lanes.
-template <class Place, int At, int Map, bool Ragged>
+struct alignas(16) Piece {
+  u32 words[4];
+
+  template <class Type>
+  DEVICE Type element(int byte) const {
+    const u64 bits = (u64(words[byte / 8 * 2 + 1]) << 32 | words[byte / 8 * 2]) >> byte % 8 * 8;
+    Type value;
+    memcpy(&value, &bits, sizeof(Type));
+    return value;
+  }
+};
+
+// Aligned rows go through the copy engine, which clips them at the tensor's edges, but only to a whole 16 bytes. The
+// lanes store what an `Uneven` row has beyond that, and the window in which a group of ragged rows ends.
+template <class Place, int At, int Map, bool Uneven>
 struct BulkOutput : Window<Place> {
+  static constexpr int PIECES = Window<Place>::ROW_BYTES / 16, PIECE = STEP_GROUPS / PIECES;
+
+  DEVICE static bool is_cut(Step step) { return RAGGED_ROWS && step.row + 16 > step.end; }
+
   DEVICE void stage(const auto& p, Step step, u32 slot, const Thread& thread) {
     this->write(slot + At, thread.lane);
-    constexpr int PIECE = 16 * STEP_GROUPS / Window<Place>::ROW_BYTES;
     const int x = step.group - Place::first(p), whole = Place::count(p) / PIECE * PIECE;
-    if (!Ragged || u32(whole - x) >= u32(STEP_GROUPS)) return;
+    if (is_cut(step)) {
+      __syncwarp();
+      const int piece = thread.lane % PIECES;
+#pragma unroll 1
+      for (int row = thread.lane / PIECES; u32(x + piece * PIECE) < u32(whole) && step.row + row < step.end; row += 32 / PIECES)
+        reinterpret_cast<Piece*>(row_start<Place>(p, step, step.row + row) + Place::column(p, x))[piece] =
+            shared<Piece>(slot + At + swizzled<16 * PIECES>(row, 16 * piece));
+    }
+    if (!Uneven || u32(whole - x) >= u32(STEP_GROUPS)) return;
     __syncwarp();
     const int row = thread.lane % 16;
-    if (step.row + row >= p.shape.rows) return;
-    const auto to = Place::row(p, step.batch * p.shape.rows + step.row + row) + Place::column(p, whole);
+    if (step.row + row >= step.end) return;
+    const auto to = row_start<Place>(p, step, step.row + row) + Place::column(p, whole);
 #pragma unroll 1
     for (int i = thread.lane / 16; i < (Place::count(p) - whole) * Place::WAYS; i += 2)
       to[i] = shared<typename Place::Type>(slot + At + this->offset(row, (whole - x) * Place::WAYS + i));
@@ -30,7 +53,8 @@ struct BulkOutput : Window<Place> {
 
   DEVICE void send(const auto& p, Step step, u32 slot) {
     const u32 x = step.group - Place::first(p);
-    if (x < u32(Place::count(p))) store_box(p.maps[Map], slot + At, Place::column(p, x), step.row, step.batch);
+    if (x < u32(Place::count(p)) && !is_cut(step))
+      store_box(p.maps[Map], slot + At, Place::column(p, x), step.row, RAGGED_ROWS ? 0 : step.batch);
   }
 };
 
@@ -52,16 +76,6 @@ DEVICE void store_in_bulk(const auto& p, Step step, Thread& thread, auto&... out
 template <class Place, int At>
 struct ShiftedOutput : Window<Place> {
   using Type = typename Place::Type;
-  struct alignas(16) Piece {
-    u32 words[4];
-
-    DEVICE Type element(int byte) const {
-      const u64 bits = (u64(words[byte / 8 * 2 + 1]) << 32 | words[byte / 8 * 2]) >> byte % 8 * 8;
-      Type value;
-      memcpy(&value, &bits, sizeof(Type));
-      return value;
-    }
-  };
   static constexpr int ROW = Window<Place>::ROW_BYTES, RING = 2 * ROW, SECTOR = ROW < 32 ? ROW : 32, GROUP = ROW / STEP_GROUPS;
 
   DEVICE void store(const auto& p, Step step, Thread& thread) {
@@ -75,7 +89,7 @@ struct ShiftedOutput : Window<Place> {
     };
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      starts[half] = reinterpret_cast<char*>(nearest_row<Place>(p, step.batch, step.row + thread.lane / 4 + 8 * half)) + i64(x) * GROUP;
+      starts[half] = reinterpret_cast<char*>(nearest_row<Place>(p, step, step.row + thread.lane / 4 + 8 * half)) + i64(x) * GROUP;
     __syncwarp();
 #pragma unroll
     for (int i = 0; i < Place::WAYS * ELEMENTS; i += 2) {
@@ -91,7 +105,7 @@ struct ShiftedOutput : Window<Place> {
     const bool is_last = step.group_in_tile + STEP_GROUPS == TILE_GROUPS || left <= STEP_GROUPS;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      if (step.row + thread.lane / 4 + 8 * half >= p.shape.rows) continue;
+      if (step.row + thread.lane / 4 + 8 * half >= step.end) continue;
 #pragma unroll 1
       for (int byte = thread.lane % 4 * 16; byte < (is_last ? ROW + SECTOR : ROW); byte += 64) {
         const int from = byte - shift(half);
@@ -101,7 +115,7 @@ struct ShiftedOutput : Window<Place> {
         } else if (from + 16 > begin && from < end) {
 #pragma unroll
           for (int at = 0; at < 16; at += sizeof(Type))
-            if (u32(from + at - begin) < u32(end - begin)) *reinterpret_cast<Type*>(starts[half] + from + at) = piece.element(at);
+            if (u32(from + at - begin) < u32(end - begin)) *reinterpret_cast<Type*>(starts[half] + from + at) = piece.template element<Type>(at);
         }
       }
     }
@@ -118,7 +132,7 @@ struct ScatteredOutput : Window<Place> {
     const u32 buffer = claim_store_slot(thread);
     this->write(buffer, thread.lane);
     __syncwarp();
-    const int rows = min(16, p.shape.rows - step.row);
+    const int rows = min(16, step.end - step.row);
 #pragma unroll
     for (int start = 0; start < Buffer::COLUMNS; start += LANES) {
       const int column = start + thread.lane % LANES, x = step.group + column / Place::WAYS - Place::first(p);
@@ -126,7 +140,7 @@ struct ScatteredOutput : Window<Place> {
       const i64 distance = Place::column(p, x) + column % Place::WAYS;
 #pragma unroll 4
       for (int row = thread.lane / LANES; row < rows; row += 32 / LANES)
-        Place::row(p, step.batch * p.shape.rows + step.row + row)[distance] =
+        row_start<Place>(p, step, step.row + row)[distance] =
             shared<typename Place::Type>(buffer + Buffer::offset(row, column));
     }
     if (elected()) commit_stores();

@@ -4,7 +4,7 @@
 //   Type                the element in memory
 //   WAYS                1, or 2 where each group has two neighbouring elements
 //   first(p), count(p)  the groups that it covers
-//   row(p, r)           a pointer to the start of row r, counted through the whole batch
+//   row(p, r, batch)    a pointer to the start of row r, counted through the whole batch
 //   column(p, x)        the distance from there to its x-th group
 #pragma once
 #include "geometry.cuh"
@@ -13,7 +13,8 @@
 template <class T>
 using Carried = decltype(widen(T()));
 
-constexpr int CONSUMER_REGISTERS = 240;  // once the producer has given up all but 24
+// A block starts with 168 registers a thread, and the producer's warpgroup hands over what it can spare.
+constexpr int CONSUMER_REGISTERS = (3 * 168 - PRODUCER_REGISTERS) / 2;
 constexpr int TILE_WARPS = PINGPONG ? 4 : 4 * CONSUMERS;
 
 // Named barriers: two for ping-pong's turns, one for each consumer, and one for both.
@@ -42,7 +43,7 @@ struct Thread {
 struct Step {
   int number;
   int row_in_consumer, group_in_tile;
-  int batch, row, group;
+  int batch, row, group, end;
 
   DEVICE Step(Tile tile, const Thread& thread, int number)
       : number(number),
@@ -50,7 +51,8 @@ struct Step {
         group_in_tile(number % SLAB_STEPS * STEP_GROUPS),
         batch(tile.batch),
         row(tile.row + thread.consumer_row() + row_in_consumer),
-        group(tile.group + group_in_tile) {}
+        group(tile.group + group_in_tile),
+        end(tile.end) {}
 
   // A later step of the same span.
   DEVICE Step after(int steps) const {
@@ -62,10 +64,16 @@ struct Step {
   DEVICE bool span_overlaps(int first, int count) const { return group + SPAN * STEP_GROUPS > first && group < first + count; }
 };
 
+// A row of the product that a tile or a step is in.
+template <class Place, class Params>
+DEVICE auto row_start(const Params& p, const auto& in, int row) {
+  return Place::row(p, RAGGED_ROWS ? row : in.batch * in.end + row, in.batch);
+}
+
 // Tiles overhang the product. What is read for the overhang is never stored, so the nearest element will do.
 template <class Place, class Params>
-DEVICE auto nearest_row(const Params& p, int batch, int row) {
-  return Place::row(p, batch * p.shape.rows + min(row, p.shape.rows - 1));
+DEVICE auto nearest_row(const Params& p, const auto& in, int row) {
+  return row_start<Place>(p, in, min(row, in.end - 1));
 }
 
 template <class Place, class Params>
