@@ -3,6 +3,7 @@
 from gemmsmith._errors import EpilogueError, FusionWarning, RetraceWarning, TableError
 from gemmsmith._explain import explain
 from gemmsmith._flex import flex_gemm
+from gemmsmith._grouped import grouped_matmul, per_group
 from gemmsmith._invariance import batch_invariant
 from gemmsmith._loss import linear_cross_entropy
 from gemmsmith._products import linear, matmul, mm_plus_mm
@@ -22,10 +23,12 @@ __all__ = [
     "batch_invariant",
     "explain",
     "flex_gemm",
+    "grouped_matmul",
     "linear",
     "linear_cross_entropy",
     "matmul",
     "mm_plus_mm",
+    "per_group",
     "record",
     "tune",
     "use_table",

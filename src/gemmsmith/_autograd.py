@@ -16,7 +16,7 @@ from gemmsmith._epilogue.plan import Unfused
 from gemmsmith._ir import ACC, VIEWS, Program, Trace
 from gemmsmith._prepare import Settings, Work
 from gemmsmith._problem import ALIGNMENT
-from gemmsmith._product_gradients import Multiply, Operand, operand_gradients
+from gemmsmith._product_gradients import Multiply, Operand, group_sums, operand_gradients, partners
 from gemmsmith._request import Signature, check_tensor, matrices
 from gemmsmith._tables import scope
 from gemmsmith._torch import is_batched, is_transformed, is_zero_tensor, no_autocast
@@ -45,7 +45,8 @@ class Step:
         self.devices = [tensor.device for tensor in found.inputs]
         self.joint_numbers, self.results = found.joint_numbers, len(self.joint.seeds)
         self.wanted = wanted_operands(operands, found)
-        self.partners = [place ^ 1 for place, operand in enumerate(self.wanted) if operand]
+        self.partners = partners(signature, self.wanted)
+        self.by_group = {slot: found.inputs[slot].dtype for slot in self.joint.by_group}
 
         forward = gradient.forward(self.joint)
         self.saved, self.numbers = forward.saved, [found.joint_numbers[slot] for slot in forward.numbers]
@@ -91,6 +92,9 @@ class Step:
             backward = self.backwards.remember(key, _Backward(self, tensors))
         found = backward(tensors)
 
+        for slot, dtype in self.by_group.items():
+            if slot in found:
+                found[slot] = group_sums(found[slot], saved[-1], dtype, self.multiply)
         operands: list[Tensor | None] = [None] * len(self.wanted)
         if ACC in found:
             for place, partner in zip(self.partners, saved[len(self.saved) :], strict=True):

@@ -23,7 +23,7 @@ from gemmsmith._ir import VIEWS, Trace, held
 from gemmsmith._prepare import Settings, Work
 from gemmsmith._problem import ALIGNMENT
 from gemmsmith._product_gradients import Multiply
-from gemmsmith._request import FLOATS, MATMUL, MM_PLUS_MM, Options, Request, Signature, check_tensor, matrices, request
+from gemmsmith._request import FLOATS, GROUPED, MATMUL, Options, Request, Signature, check_tensor, matrices, request
 from gemmsmith._run import KernelRunner, finish
 from gemmsmith._tables import scope
 from gemmsmith._torch import any_autocast, dispatch_mode_count, in_forward_ad, no_autocast
@@ -85,7 +85,8 @@ def traced(checked: Request, captured: Sequence[Tensor], **values: Any) -> Trace
     # A bias that is also captured now may not be in the next call, so it must not share the capture's slot.
     bias = None if checked.bias is None else checked.bias.view(checked.bias.shape)
     known = [*captured, *([] if bias is None else [bias])]
-    return trace(checked.epilogue, checked.args, known, checked.shape, checked.dtype, checked.device, bias, **values)
+    product = checked.shape, checked.dtype, checked.device, bias
+    return trace(checked.epilogue, checked.args, known, *product, ragged_rows=checked.has_ragged_rows, **values)
 
 
 def traced_with_backward(checked: Request, captured: Sequence[Tensor]) -> Trace:
@@ -252,14 +253,22 @@ def backward_options(forward: Options) -> dict[str, Any]:
     return {"batch_invariant": forward.batch_invariant} | {name: value for name, value in inherited.items() if value}
 
 
-def multiplier(forward: Options) -> Multiply:
+def multiplier(forward: Options, run: Callable[..., Tensor] = call) -> Multiply:
+    """The backward's products. `run` takes what `call` does."""
     options = backward_options(forward)
-    return lambda a, b: call(MATMUL, (a, b), None, (), None, options)
+
+    def multiply(*operands: Tensor, out_dtype: torch.dtype | None = None) -> Tensor:
+        given = options if out_dtype is None else {**options, "out_dtype": out_dtype}
+        if forward.backend == "hopper" and operands[0].dtype == torch.float32:  # as the terms of a group's sum may be
+            given = {**given, "backend": None}
+        return run(MATMUL if len(operands) == 2 else GROUPED, operands, None, (), None, given)
+
+    return multiply
 
 
 def _bare_product(checked: Request) -> Tensor:
     """`acc` as it is held, with its gradient."""
-    signature, options = MATMUL if len(checked.operands) == 2 else MM_PLUS_MM, checked.options
+    signature, options = MATMUL if checked.signature.transposed else checked.signature, checked.options
     given = {"out_dtype": held(checked.dtype), "config": options.config, **backward_options(options)}
     with no_autocast():
         acc: Tensor = call(signature, checked.operands, None, (), None, given)
@@ -308,6 +317,8 @@ def _inside_epilogue(checked: Request) -> Any:
     """A product that another's epilogue calls is traced as part of that epilogue."""
     if checked.outs:
         raise ValueError("out cannot be used inside an epilogue.")
+    if checked.signature.grouped:
+        raise ValueError("grouped_matmul cannot be called inside an epilogue. Call it first, and pass its result in.")
     sides = [x.to(held(x.dtype)) for x in checked.operands]
     first, *others = map(reference.product, sides[::2], sides[1::2])
     acc = sum(others, first).reshape(checked.shape)

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
+from itertools import chain, compress
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from gemmsmith import _outs, _target
+from gemmsmith import _grouped, _outs, _target
 from gemmsmith._autograd import backward_settings, wanted_operands
 from gemmsmith._backends.hopper.choose import Choice
 from gemmsmith._backends.hopper.rank import Candidate
 from gemmsmith._backends.hopper.task import Task
 from gemmsmith._backends.triton import describe as triton
-from gemmsmith._call import autocast, backward_options, needs_gradient, traced, traced_with_backward, untraced, work_of
+from gemmsmith._call import autocast, multiplier, needs_gradient, traced, traced_with_backward, untraced, work_of
 from gemmsmith._epilogue import captures, gradient
 from gemmsmith._epilogue.columns import ColumnMap
 from gemmsmith._epilogue.plan import SPANS_TILES
@@ -24,13 +25,19 @@ from gemmsmith._epilogue.trace import NeedsValues
 from gemmsmith._ir import ACC, Node, Number, Program, Ref, Trace, held
 from gemmsmith._prepare import Prepared, Settings, Work, prepare
 from gemmsmith._problem import Problem
-from gemmsmith._product_gradients import Operand, operand_gradients
+from gemmsmith._product_gradients import OFFSETS, Operand, group_sums, operand_gradients
 from gemmsmith._products import linear, matmul, mm_plus_mm
-from gemmsmith._request import LINEAR, MATMUL, MM_PLUS_MM, Request, Signature, request
+from gemmsmith._request import GROUPED, LINEAR, MATMUL, MM_PLUS_MM, Request, Signature, request
 from gemmsmith._tables import lookup
 from gemmsmith._tuner import online
+from gemmsmith._two_steps import two_steps
 
-SIGNATURES: dict[Any, Signature] = {matmul: MATMUL, linear: LINEAR, mm_plus_mm: MM_PLUS_MM}
+SIGNATURES: dict[Any, Signature] = {
+    matmul: MATMUL,
+    linear: LINEAR,
+    mm_plus_mm: MM_PLUS_MM,
+    _grouped.grouped_matmul: GROUPED,
+}
 Stage = Literal["forward", "backward"]
 SHOWN_CANDIDATES = 6
 REASONS = {"table": "It is the first of the table's configs that fits.", "tuned": "It won the race."}
@@ -38,6 +45,10 @@ FOLDING = (
     "A norm's scale is one number a row, so you can fold it into the next product, and then both fuse whole:",
     "  h, squares = gs.linear(x, w1, lambda acc: (acc * gain, acc.float().square().mean(-1, keepdim=True)))",
     "  y = gs.linear(h, w2, lambda acc: (acc * (squares + eps).rsqrt()).to(acc.dtype))",
+)
+TWO_STEPS = (
+    "The epilogue reduces across rows, which tiles that start at any row cannot do.",
+    "So the product is stored unrounded, and another kernel runs the epilogue.",
 )
 PATHS = {
     "RowVector": "one value a row, staged in shared memory",
@@ -83,13 +94,13 @@ class Report:
 
 
 def explain(op: Callable[..., Any], *args: Any, target: str | None = None, **options: Any) -> Report:
-    """Says how `op(*args, **options)` would run, where `op` is `matmul`, `linear` or `mm_plus_mm`.
+    """Says how `op(*args, **options)` would run, where `op` is one of the products, such as `linear`.
 
     Meta tensors will do. If any tensor requires a gradient, the report covers the backward too.
     `target` is one of h100, h200, a100, l4, b200, rtx5090 and mi300x. By default it is the operands' GPU, or else h100.
     """
     if not any(op is product for product in SIGNATURES):
-        raise TypeError(f"op must be gemmsmith's matmul, linear or mm_plus_mm, not {op!r}.")
+        raise TypeError(f"op must be gemmsmith's matmul, linear, mm_plus_mm or grouped_matmul, not {op!r}.")
     if target is not None and target not in list(_target.TARGETS):
         raise ValueError(f"target={target!r} is not known. The targets are {', '.join(_target.TARGETS)}.")
     checked, operands = _bind(op, *args, **options)
@@ -103,8 +114,13 @@ def explain(op: Callable[..., Any], *args: Any, target: str | None = None, **opt
     if joint:
         forward = gradient.forward(joint)
         work, numbers = work._replace(program=forward.program), tuple(found.joint_numbers[i] for i in forward.numbers)
-    prepared, chosen_by, account = _selected(work._replace(numbers=numbers), card, device)
-    plain = prepared
+    work = work._replace(numbers=numbers)
+    first, second = two_steps(work, card) or (work, None)
+    prepared, chosen_by, account = _selected(first, card, device)
+    plain = last = prepared
+    if second:
+        last, _, rest_account = _selected(second, card, device)
+        plain = last
     if joint:  # what it takes to save a value is not the user's concern
         plain = prepare(work._replace(program=found.program, settings=Settings("torch")), card)
     unfused += [entry.name for entry in plain.plan.unfused] if plain.plan else []
@@ -112,12 +128,16 @@ def explain(op: Callable[..., Any], *args: Any, target: str | None = None, **opt
     sections = {
         "Problem": _problem(checked, prepared, card),
         "Analysis": [*_analysis(work.program, numbers), *notes],
-        "Plan": _plan(prepared),
+        "Plan": [*_plan(prepared), *(TWO_STEPS if second else ())],
     }
     kernels: list[Kernel] = []
     selection = [*account, f"Back end: {prepared.backend}, because {prepared.why}."]
     sections |= _sources(prepared, kernels, "forward")
-    if prepared.plan and any(entry.reason == SPANS_TILES for entry in prepared.plan.unfused):
+    if second:
+        labels = [*["a captured tensor"] * len(work.inputs), "the product"]
+        sections["After the product"] = [*_analysis(second.program, numbers, labels), *_plan(last), *rest_account]
+        sections |= _sources(last, kernels, "forward")
+    elif prepared.plan and any(entry.reason == SPANS_TILES for entry in prepared.plan.unfused):
         sections["Plan"] += FOLDING
     if prepared.choice is not None:
         sections["Candidates"] = _candidates(prepared.choice)
@@ -200,7 +220,7 @@ def _backward(
         return "bias" if slots[slot] in biases else f"the forward's %{slots[slot]}"
 
     def blank(index: int) -> Tensor:
-        return torch.empty(nodes[index].shape, dtype=nodes[index].dtype, device=META)
+        return _blank(forward.program, index)
 
     tensors, labels, lines = [], [], []
     for entry in forward.saved:
@@ -229,23 +249,35 @@ def _backward(
         lines.append("The epilogue's backward needs no kernel.")
     results = [*read, *(f"%{i}" for i in split.program.outputs)]
     for target, place, _ in split.gradients:
-        lines.append(f"The gradient of {'acc' if target == ACC else label(target)} is {results[place]}.")
-    if any(wanted):
-        sections["Products of the backward"] = _products(checked, operands, wanted, card, kernels)
+        summed = ", summed over each group's rows" if target in joint.by_group else ""
+        lines.append(f"The gradient of {'acc' if target == ACC else label(target)} is {results[place]}{summed}.")
+    values, sums = [*inputs, *(_blank(split.program, i) for i in split.program.outputs)], []
+    for target, place, _ in split.gradients:
+        if target in joint.by_group:
+            sums.append((label(target), values[place], found.inputs[target].dtype))
+    if any(wanted) or sums:
+        sections["Products of the backward"] = _products(checked, operands, wanted, sums, card, kernels)
     return sections
+
+
+def _blank(program: Program, index: int) -> Tensor:
+    return torch.empty(program.nodes[index].shape, dtype=program.nodes[index].dtype, device=META)
 
 
 def _products(
     checked: Request,
     operands: Sequence[Tensor],
     wanted: Sequence[Operand | None],
+    sums: Sequence[tuple[str, Tensor, torch.dtype]],
     card: _target.Target,
     kernels: list[Kernel],
 ) -> list[str]:
-    names, lines = (name for name, operand in zip(checked.signature.operands, wanted, strict=True) if operand), []
+    """`sums` has the name, terms and dtype of each gradient that is summed over groups."""
+    names = chain((name for name, _, _ in sums), compress(checked.signature.operands, wanted))
+    lines: list[str] = []
 
-    def multiply(a: Tensor, b: Tensor) -> Tensor:
-        product = request(MATMUL, (a, b), None, (), None, backward_options(checked.options))
+    def describe(*arguments: Any) -> Tensor:
+        product = request(*arguments)
         prepared, _, account = _selected(work_of(product, traced(product, ())), card, checked.device)
         lines.append(f"The gradient of {next(names)}: {_sizes(prepared.problem)}")
         lines.extend(f"  {line}" for line in account)
@@ -260,8 +292,11 @@ def _products(
         kernels.extend(_listed(prepared, "backward"))
         return torch.empty(product.shape, dtype=product.dtype, device=META)
 
+    multiply, operands = multiplier(checked.options, describe), list(map(like, operands))
+    for _, terms, dtype in sums:
+        group_sums(terms, operands[OFFSETS], dtype, multiply)
     d_acc = torch.empty(checked.shape, dtype=operands[0].dtype, device=META)
-    operand_gradients(checked.signature, d_acc, list(map(like, operands)), wanted, multiply)
+    operand_gradients(checked.signature, d_acc, operands, wanted, multiply)
     return lines
 
 
@@ -271,8 +306,11 @@ def _bind(op: Callable[..., Any], /, *args: Any, **options: Any) -> tuple[Reques
     count = len(signature.operands)
     given = [*args, *(options.pop(name, None) for name in (*signature.operands, "epilogue")[len(args) :])]
     operands, _ = autocast(given[:count])
-    bias = options.pop("bias", None)
-    return request(signature, operands, given[count], tuple(given[count + 1 :]), bias, options), operands
+    epilogue, args, bias = given[count], tuple(given[count + 1 :]), options.pop("bias", None)
+    if signature.grouped:
+        a, b, offsets = operands
+        operands, epilogue, args, bias = _grouped.arguments(a, b, offsets, epilogue, args, bias)
+    return request(signature, operands, epilogue, args, bias, options), operands
 
 
 def _bare(checked: Request) -> Request:
@@ -289,6 +327,9 @@ def _sized(name: str, tensor: Tensor) -> str:
 
 
 def _sizes(problem: Problem) -> str:
+    if problem.ragged:
+        sizes = f"M={problem.m}, N={problem.n}, K={problem.pairs[0].k}"
+        return f"{sizes}, with {'M' if problem.has_ragged_rows else 'K'} cut into {problem.ragged.groups} groups"
     batch = f"a batch of {problem.batches}, each " if problem.batches > 1 else ""
     return f"{batch}M={problem.m}, N={problem.n}, K={' + '.join(str(pair.k) for pair in problem.pairs)}"
 

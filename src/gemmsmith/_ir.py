@@ -120,6 +120,7 @@ class Joint:
     targets: tuple[int, ...]  # ACC, or the slot of an input
     # Differentiating the backward's nodes would be wrong: they do not show where the user's function stops a gradient.
     once: bool
+    by_group: tuple[int, ...] = ()  # targets whose gradient is given for each ragged row, and is yet to be summed
     saved: tuple[int, ...] | None = None  # the nodes to save, where a compiled graph has promised them already
     batch_invariant: bool = False  # what is saved, and so rounded, must not depend on the number of rows
 

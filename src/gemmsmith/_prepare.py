@@ -22,6 +22,7 @@ from gemmsmith._problem import Layout, Problem, contiguous_strides
 from gemmsmith._target import Target
 
 MAX_SIZE = 2**31 - 1024  # rows, columns and depth are 32-bit in a kernel, and tiles overhang them
+MAX_HOPPER_RAGGED_DEPTH = 2**30
 
 
 class Settings(NamedTuple):
@@ -60,7 +61,7 @@ class Work(NamedTuple):
 @dataclass(frozen=True)
 class Prepared:
     problem: Problem
-    plan: Plan | None  # None where acc is empty
+    plan: Plan | None  # None where acc is empty, or there are no groups
     backend: str
     why: str
     task: Task | None = None
@@ -75,7 +76,8 @@ def prepare(work: Work, target: Target) -> Prepared:
     backend, why = backend_for(settings.backend, problem, target)
     pinned = _pinned(dict(settings.config), backend, settings.backend)
     inputs = [_input_layout(tensor, work.device) for tensor in work.inputs]
-    planned = plan(program, problem, inputs) if math.prod(shape) else None
+    has_groups = problem.ragged is None or problem.ragged.groups > 0
+    planned = plan(program, problem, inputs) if math.prod(shape) and has_groups else None
     if planned and not problem.pairs:  # the tiles must cover the widest value, which may be wider than acc
         problem = replace(problem, n=planned.columns.run)
 
@@ -131,6 +133,8 @@ def _hopper_obstacle(problem: Problem, target: Target) -> str | None:
         return f"the Hopper kernels need a GPU of compute capability 9.0, and the device is {target.name}"
     if problem.pairs and (dtype := problem.pairs[0].a.dtype) not in HALF_DTYPES:
         return f"the Hopper kernels take bfloat16 and float16 operands, not {dtype}"
+    if problem.ragged and problem.ragged.axis == "depth" and problem.pairs[0].k > MAX_HOPPER_RAGGED_DEPTH:
+        return f"the Hopper kernels cut up to {MAX_HOPPER_RAGGED_DEPTH} terms into groups"
     return _size_obstacle(problem)
 
 

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from gemmsmith._request import Signature
 
-Multiply = Callable[[Tensor, Tensor], Tensor]  # as torch.matmul, for two axes or more
+OFFSETS = 2  # their place among a grouped product's operands
+
+
+class Multiply(Protocol):
+    """As `matmul`, for two axes or more, or as `grouped_matmul` where offsets follow them."""
+
+    def __call__(self, *operands: Tensor, out_dtype: torch.dtype | None = None) -> Tensor: ...
 
 
 class Operand(NamedTuple):
@@ -25,6 +32,11 @@ class Operand(NamedTuple):
         return Operand(tuple(tensor.shape), is_matrix and 0 < tensor.stride(-2) < tensor.stride(-1))
 
 
+def partners(signature: Signature, wanted: Sequence[Operand | None]) -> list[int]:
+    """The places of the operands that the backward reads."""
+    return [place ^ 1 for place, operand in enumerate(wanted) if operand] + [OFFSETS] * signature.grouped
+
+
 def operand_gradients(
     signature: Signature,
     d_acc: Tensor,
@@ -32,7 +44,7 @@ def operand_gradients(
     wanted: Sequence[Operand | None],
     multiply: Multiply,
 ) -> list[Tensor | None]:
-    """The gradient of each operand that is `wanted`, for which its partner, at `place ^ 1`, must be in `operands`.
+    """The gradient of each operand that is `wanted`, for which its `partners` must be in `operands`.
 
     Operands and gradients are shaped as the user gave them, and `d_acc` as `acc` is. It has the operands' dtype.
     """
@@ -41,8 +53,28 @@ def operand_gradients(
         if operand is not None:
             partner = operands[place ^ 1]
             assert partner is not None
-            gradients[place] = _gradient(d_acc, partner, operand, bool(place % 2), signature.transposed, multiply)
+            if signature.grouped and (offsets := operands[OFFSETS]) is not None:
+                gradients[place] = _grouped(d_acc, partner, offsets, operand, bool(place), multiply)
+            else:
+                gradients[place] = _gradient(d_acc, partner, operand, bool(place % 2), signature.transposed, multiply)
     return gradients
+
+
+def group_sums(terms: Tensor, offsets: Tensor, dtype: torch.dtype, multiply: Multiply) -> Tensor:
+    """`terms` of `[T, ...]`, summed over each group's rows, as a product with a row of ones."""
+    flat = terms.reshape(len(terms), math.prod(terms.shape[1:]))
+    return multiply(flat.new_ones(1, len(flat)), flat, offsets, out_dtype=dtype).view(len(offsets), *terms.shape[1:])
+
+
+def _grouped(
+    d_acc: Tensor, partner: Tensor, offsets: Tensor, operand: Operand, is_right: bool, multiply: Multiply
+) -> Tensor:
+    """A gradient that has the ragged axis has it outermost, whatever its operand's order: only rows can be ragged."""
+    if d_acc.ndim == 3:
+        return multiply(partner.mT, d_acc, offsets) if is_right else multiply(partner, d_acc.mT, offsets).mT
+    if not is_right:
+        return multiply(d_acc, partner.mT, offsets)
+    return multiply(d_acc.mT, partner, offsets).mT if operand.column_major else multiply(partner.mT, d_acc, offsets)
 
 
 def _gradient(

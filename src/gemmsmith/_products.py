@@ -34,7 +34,7 @@ def matmul(
         batch_invariant: True or False, to overrule `gemmsmith.batch_invariant()` for this call.
         tuned: time the candidates at the first such call, and keep the winner. The backward is tuned too.
     """
-    run = _captured if is_dynamo_compiling() else call
+    run = captured if is_dynamo_compiling() else call
     return run(MATMUL, (a, b), epilogue, args, bias, options)
 
 
@@ -50,7 +50,7 @@ def linear(
 
     See `matmul` for the epilogue and the options.
     """
-    run = _captured if is_dynamo_compiling() else call
+    run = captured if is_dynamo_compiling() else call
     return run(LINEAR, (x, weight), epilogue, args, bias, options)
 
 
@@ -68,11 +68,11 @@ def mm_plus_mm(
 
     The two products have the same rows and columns, and their batch axes broadcast. See `matmul` for the rest.
     """
-    run = _captured if is_dynamo_compiling() else call
+    run = captured if is_dynamo_compiling() else call
     return run(MM_PLUS_MM, (a, b, c, d), epilogue, args, bias, options)
 
 
-def _captured(*arguments: Any) -> Any:
+def captured(*arguments: Any) -> Any:
     from gemmsmith._compile.capture import captured  # imports Dynamo, which takes a second
 
     return captured(*arguments)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gemmsmith._epilogue.by_group import PerGroup
 from gemmsmith._invariance import state
 from gemmsmith._ir import HALF_DTYPES
 from gemmsmith._problem import broadcast
@@ -24,11 +25,13 @@ class Signature(NamedTuple):
     name: str
     operands: tuple[str, ...]
     transposed: bool
+    grouped: bool = False
 
 
 MATMUL = Signature("matmul", ("a", "b"), False)
 MM_PLUS_MM = Signature("mm_plus_mm", ("a", "b", "c", "d"), False)
 LINEAR = Signature("linear", ("x", "weight"), True)
+GROUPED = Signature("grouped_matmul", ("a", "b", "offsets"), False, grouped=True)
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Options:
 
 @dataclass(frozen=True)
 class Request:
-    """A call whose arguments fit together. The operands have two axes or more, and `acc` is `a @ b + c @ d`."""
+    """A call whose arguments fit together. `operands` are as a `Work` takes them."""
 
     signature: Signature
     operands: tuple[Tensor, ...]
@@ -58,6 +61,10 @@ class Request:
     @property
     def device(self) -> torch.device:
         return self.operands[0].device
+
+    @property
+    def has_ragged_rows(self) -> bool:
+        return self.signature.grouped and self.operands[1].ndim == 3
 
     @property
     def outs(self) -> tuple[Tensor | None, ...]:
@@ -74,13 +81,15 @@ def request(
     given: Mapping[str, Any],
 ) -> Request:
     options = _options(signature, given)
-    _check_operands(signature, operands)
+    _check_operands(signature, operands[:2] if signature.grouped else operands)
     if epilogue is not None and not callable(epilogue):
         hint = " Pass a bias by name, as bias=." if isinstance(epilogue, Tensor) else ""
         raise TypeError(f"epilogue must be a function or None, not {_kind(epilogue)}.{hint}")
     if epilogue is None and args:
         raise TypeError(f"{len(args)} arguments were given for the epilogue, but epilogue is None.")
-    shape = _shape(signature, operands)
+    shape = _grouped_shape(*operands) if signature.grouped else _shape(signature, operands)
+    if any(isinstance(arg, PerGroup) for arg in args):
+        raise TypeError("per_group is for grouped_matmul with ragged rows, where a is [T, K] and b is [G, K, N].")
     dtype = _acc_dtype(operands[0].dtype, options.out_dtype)
     if bias is not None:
         _check_bias(bias, operands[0].device, shape, dtype)
@@ -89,6 +98,8 @@ def request(
 
 def matrices(signature: Signature, operands: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """The operands as `torch.matmul` sees them."""
+    if signature.grouped:
+        return tuple(operands)
     return tuple(
         (x[:, None] if x.ndim == 1 else x.mT if signature.transposed else x)
         if place % 2
@@ -116,6 +127,22 @@ def _shape(signature: Signature, operands: Sequence[Tensor]) -> tuple[int, ...]:
     if (batch := broadcast(*(side.shape[:-2] for side in sides))) is None:
         raise fault("their batch axes do not broadcast")
     return (*batch, *results[0][0], *results[0][1])
+
+
+def _grouped_shape(a: Tensor, b: Tensor, offsets: Any) -> tuple[int, ...]:
+    check_tensor("offsets", offsets, a.device)
+    if offsets.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"offsets has dtype {offsets.dtype}. It must be int32 or int64.")
+    if offsets.ndim != 1:
+        raise ValueError(f"offsets is {list(offsets.shape)}. It must have one axis, with the end of each group.")
+    shapes = f"a is {list(a.shape)} and b is {list(b.shape)}"
+    if a.ndim != 2 or b.ndim not in (2, 3):
+        raise ValueError(f"{shapes}: they must be [T, K] and [G, K, N], or else [M, T] and [T, N].")
+    if a.shape[1] != b.shape[-2]:
+        raise ValueError(f"{shapes}: their summed axes differ, {a.shape[1]} against {b.shape[-2]}.")
+    if b.ndim == 3 and len(b) != len(offsets):
+        raise ValueError(f"b is {list(b.shape)}, which is {len(b)} groups, and offsets has {len(offsets)}.")
+    return (len(a), b.shape[2]) if b.ndim == 3 else (len(offsets), len(a), b.shape[1])
 
 
 def check_tensor(name: str, value: object, device: torch.device | None = None) -> None:
@@ -155,7 +182,7 @@ def _options(signature: Signature, given: Mapping[str, Any]) -> Options:
 
 def _check_operands(signature: Signature, operands: Sequence[Any]) -> None:
     first, a = signature.operands[0], operands[0]
-    for name, operand in zip(signature.operands, operands, strict=True):
+    for name, operand in zip(signature.operands, operands, strict=False):
         check_tensor(name, operand)
         if operand.ndim == 0:
             raise ValueError(f"{name} must have at least one axis.")

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
-from itertools import repeat
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from gemmsmith import _outs, _target
-from gemmsmith._backends import reference
+from gemmsmith._backends import grouped, reference
 from gemmsmith._backends.hopper import nvrtc
 from gemmsmith._backends.hopper.task import Task as HopperTask
 from gemmsmith._backends.triton import compiler
@@ -20,10 +20,11 @@ from gemmsmith._epilogue.plan import Unfused
 from gemmsmith._ir import VIEWS, Program, held
 from gemmsmith._overlap import overlaps
 from gemmsmith._prepare import Prepared, Work, tf32_allowed
-from gemmsmith._problem import ALIGNMENT
+from gemmsmith._problem import ALIGNMENT, is_grouped
 from gemmsmith._tables import lookup, scope
 from gemmsmith._tables.lookup import Selection
 from gemmsmith._target import Target
+from gemmsmith._two_steps import two_steps
 
 Numbers = Sequence[bool | int | float]
 Outs = Sequence[Tensor | None]
@@ -61,6 +62,8 @@ def runner(work: Work, select: Callable[[Work, Target], Selection] = lookup.sele
     if (made := _runners.get(key)) is not None:
         return made
     target = _target.of_device(work.device)
+    if steps := two_steps(work, target):
+        return _runners.remember(key, ChainedRunner(*(runner(step, select) for step in steps)))
 
     def make(work: Work) -> Runner:
         for workload in scope.recordings() if work.settings.backend != "torch" else ():
@@ -113,7 +116,11 @@ class TorchRunner:
         values, acc = {}, self.program.nodes[0]
         if operands:
             assert acc.dtype is not None
-            first, *others = map(reference.product, operands[::2], operands[1::2], repeat(self.invariant))
+            multiply = functools.partial(reference.product, batch_invariant=self.invariant)
+            if is_grouped(operands):
+                first, others = grouped.product(multiply, *operands), list[Tensor]()
+            else:
+                first, *others = map(multiply, operands[::2], operands[1::2])
             values[0] = sum(others, first).reshape(acc.shape).to(held(acc.dtype))
         nodes = range(1, len(self.program.nodes))
         results = finish(self.program, nodes, values, inputs, numbers, self.device, self.invariant)
@@ -241,6 +248,18 @@ class KernelRunner:
         copy = tensor.new_empty(skipped + length)
         copy[skipped:] = tensor.detach().as_strided((length,), (1,))
         return copy.as_strided(tensor.shape, tensor.stride(), skipped)
+
+
+class ChainedRunner:
+    """Runs what `two_steps` returned."""
+
+    def __init__(self, product: Runner, rest: Runner) -> None:
+        self.product, self.rest, self.unfused = product, rest, rest.unfused
+
+    def __call__(
+        self, operands: Sequence[Tensor], inputs: Sequence[Tensor], numbers: Numbers, outs: Outs = ()
+    ) -> list[Tensor]:
+        return self.rest((), [*inputs, *self.product(operands, (), ())], numbers, outs)
 
 
 class SwitchedRunner:

@@ -15,7 +15,8 @@ from gemmsmith._compile import saved, training
 from gemmsmith._compile.replay import Json
 from gemmsmith._epilogue import gradient
 from gemmsmith._ir import ACC, Joint, Trace
-from gemmsmith._product_gradients import Operand
+from gemmsmith._product_gradients import Operand, partners
+from gemmsmith._request import Signature
 
 
 def description(joint: Joint, log: saved.ShapeLog, inputs: Sequence[Tensor], operands: Sequence[Tensor]) -> Json:
@@ -36,6 +37,7 @@ class _Call:
     sizes: list[Any]
     joint: Joint
     wanted: Sequence[Operand | None]
+    partners: Sequence[int]
     shapes: Sequence[torch.Size]  # of the inputs
     split: Callable[[tuple[bool, ...]], gradient.Backward]
     tags: dict[str, bool]
@@ -43,6 +45,7 @@ class _Call:
 
 def apply(
     text: str,
+    signature: Signature,
     found: Trace,
     operands: Sequence[Tensor],
     inputs: Sequence[Tensor],
@@ -57,7 +60,8 @@ def apply(
     def split(arrived: tuple[bool, ...]) -> gradient.Backward:
         return gradient.backward(joint, arrived, dtype, columns)
 
-    call = _Call(text, sizes, joint, wanted_operands(operands, found), [t.shape for t in inputs], split, tags)
+    wanted = wanted_operands(operands, found)
+    call = _Call(text, sizes, joint, wanted, partners(signature, wanted), [t.shape for t in inputs], split, tags)
     results: Sequence[Tensor] = _Product.apply(call, *inputs, *floats)
     return results
 
@@ -71,9 +75,8 @@ class _Product(torch.autograd.Function):
         sources = {"output": results, "input": tensors[len(call.wanted) : len(call.shapes)]}
         entries = gradient.forward(call.joint).saved
         kept = [sources[entry.kind][entry.place] for entry in entries if entry.place < len(sources[entry.kind])]
-        partners = [tensors[place ^ 1] for place, operand in enumerate(call.wanted) if operand]
         ctx.call = call
-        ctx.save_for_backward(*kept, *partners, *tensors[len(call.shapes) :])
+        ctx.save_for_backward(*kept, *(tensors[place] for place in call.partners), *tensors[len(call.shapes) :])
         ctx.floats = len(tensors) - len(call.shapes)
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(results[place] for place, seed in enumerate(call.joint.seeds) if seed is None))
@@ -93,7 +96,7 @@ class _Product(torch.autograd.Function):
             at = len(call.wanted) + target
             # A residual's gradient is the result's own. An op would have to copy it.
             is_seed = not views and place < len(split.inputs) and split.inputs[place] >= first_seed
-            seed = seeds[split.inputs[place] - first_seed] if is_seed else None
+            seed = seeds[split.inputs[place] - first_seed] if is_seed and target not in call.joint.by_group else None
             if seed is not None and statically_known_true(sym_eq(seed.shape, call.shapes[at])):
                 gradients[at] = seed
             else:

@@ -125,7 +125,7 @@ def _emit(
         sizes = [*sizes, _dynamo.place_in_graph()]
     text, numbers = json.dumps(fields), list(map(_as_tensor, floats))
     if training:
-        return differentiable.apply(text, found, examples, inputs, numbers, sizes, tags)
+        return differentiable.apply(text, SIGNATURES[body.name], found, examples, inputs, numbers, sizes, tags)
     with torch.no_grad():
         return ops.product(text, [*inputs, *numbers], sizes, **tags)
 
@@ -144,7 +144,8 @@ def _example(
         known = [value for value in (*given, checked.bias) if isinstance(value, Tensor)]
         with torch.set_grad_enabled(trained):
             product = checked.shape, checked.dtype, device, checked.bias
-            return sides, trace(epilogue, given, known, *product, acc_gradient=acc_gradient)
+            ragged = checked.has_ragged_rows
+            return sides, trace(epilogue, given, known, *product, acc_gradient=acc_gradient, ragged_rows=ragged)
 
     return _dynamo.outside(example)
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 import torch
@@ -13,6 +14,8 @@ from gemmsmith._epilogue import shapes
 from gemmsmith._epilogue.builder import Origin
 from gemmsmith._epilogue.calls import Calls
 from gemmsmith._epilogue.recorder import Call, Recorder
+from gemmsmith._epilogue.rows import Rows
+from gemmsmith._epilogue.spare import RaggedBuilder
 from gemmsmith._ir import ACC, Joint, Trace
 from gemmsmith._torch import (
     function_arguments_swapped,
@@ -38,6 +41,8 @@ class Backward:
         self.boundary = 0
         self.seeded: list[bool] = []
         self.gradients: dict[int, int] = {}  # nodes, by target
+        self.by_group: list[int] = []
+        self.ragged = recorder.builder if isinstance(recorder.builder, RaggedBuilder) else None
         recorder.differentiates = True
         product = recorder.builder.nodes[0]
         assert product.dtype is not None
@@ -78,20 +83,49 @@ class Backward:
         if not seeds or not leaves:
             return
         seeded = tuple(output for output in outputs if output.requires_grad)
-        with calls:
+        with self._following_rows(), calls:
             found = dict(zip(leaves, vjp(seeded, seeds, tuple(leaves.values())), strict=True))
         for target, gradient in found.items():
             if gradient is not None and (target != ACC or self.acc_gradient):
                 self.gradients[target] = recorder.node(recorder.stand_in(gradient))
+        if self.ragged:
+            self._clear_spare_rows(self.ragged)
         if self.bias is not None and (gradient := found[ACC]) is not None:
             bias, origin = recorder.inputs[self.bias], Origin("bias", None)
             recorder.call, recorder.builder.origin = Call(origin), origin
             summed = recorder.node(recorder.stand_in(gradient).sum_to_size(bias.shape))
             self.gradients[self.bias] = recorder.builder.cast(summed, bias.dtype)
 
+    def _following_rows(self) -> ExitStack:
+        """A gradient holds rows where its value does. Its own data flow may not show that, as after a sum of rows."""
+        hooks, ragged = ExitStack(), self.ragged
+        for tensor, node in self.recorder.holding(ragged.rows, ragged.mixed) if ragged else ():
+            if ragged and tensor.requires_grad and node in ragged.rows:
+                hooks.enter_context(tensor.register_hook(functools.partial(self._with_rows, ragged, ragged.rows[node])))
+        return hooks
+
+    def _with_rows(self, ragged: RaggedBuilder, rows: Rows, gradient: Tensor | None) -> Tensor | None:
+        if gradient is None or ragged.rows.get(self.recorder.node(self.recorder.stand_in(gradient))) == rows:
+            return None
+        gradient = gradient.clone()
+        ragged.rows[self.recorder.node(gradient)] = rows
+        return gradient
+
+    def _clear_spare_rows(self, ragged: RaggedBuilder) -> None:
+        for target in [target for target in self.gradients if target != ACC]:
+            if (terms := ragged.by_row(self.gradients[target], self.gradients.get(ACC))) is None:
+                self.gradients[target] = ragged.cleared(self.gradients[target])
+            else:
+                self.gradients[target] = terms
+                self.by_group.append(target)
+
     def _seed(self, place: int, output: Tensor) -> Tensor:
         """The stand-in for an output's gradient. Its slot is negative until the number of inputs is known."""
         node = self.recorder.builder.input(~place, tuple(output.shape), output.dtype)
+        if self.ragged:
+            self.ragged.gradients.add(node)
+            if rows := self.ragged.rows.get(self.recorder.node(output)):
+                self.ragged.rows[node] = rows
         with unobserved():
             return self.recorder.own(shapes.empty(output.shape, output.dtype), node, self.recorder.device)
 
@@ -111,5 +145,6 @@ class Backward:
             seeds=tuple(count + place if seeded else None for place, seeded in enumerate(self.seeded)),
             targets=tuple(slots.get(target, target) for target in self.gradients),
             once=found.own_gradient or any(node.op is torch.ops.aten.detach.default for node in found.program.nodes),
+            by_group=tuple(slots.get(target, target) for target in self.by_group),
         )
         return replace(found, joint=joint, joint_numbers=numbers)

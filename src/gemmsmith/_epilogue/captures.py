@@ -11,6 +11,7 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType
 from typing import Any
 
+from gemmsmith._epilogue.by_group import ByGroup
 from gemmsmith._epilogue.guards import Guards, Reader, Reading
 from gemmsmith._epilogue.reach import walk
 from gemmsmith._epilogue.trusted import SelfContained
@@ -44,6 +45,8 @@ def doubt(epilogue: Callable[..., object], args: tuple[Any, ...]) -> str:
 
 def _home(epilogue: Any) -> int:
     kind = type(epilogue)
+    if kind is ByGroup:
+        return ~_home(epilogue.epilogue)
     if kind is MethodType:
         return _home(epilogue.__func__)
     if kind is FunctionType:

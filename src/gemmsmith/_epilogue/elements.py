@@ -97,7 +97,8 @@ def has_rule(node: Node, program: Program) -> bool:
     if node.kind in (*VIEWS, "acc", "input", "cat", "reduce", "iota"):
         return True
     if node.op is group_ids:
-        return program.nodes[node.args[0].node].kind == "input" and program.nodes[node.args[0].node].shape != (0,)
+        offsets: Node = program.nodes[node.args[0].node]
+        return offsets.kind == "input" and offsets.shape != (0,)
     return bool(_lookup_operands(node)) or is_pointwise(node, program)
 
 

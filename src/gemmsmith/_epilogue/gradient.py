@@ -112,7 +112,10 @@ def backward(joint: Joint, arrived: tuple[bool, ...], dtype: torch.dtype, column
             moved[i] = moved[same]
         else:
             moved[i] = _copied(builder, node, moved)
-    results = {target: _cast(builder, moved[i], dtype) if target == ACC else moved[i] for target, i in wanted.items()}
+    results = {target: moved[i] for target, i in wanted.items()}
+    if ACC in wanted:
+        shared = [target for target in joint.by_group if wanted.get(target) == wanted[ACC]]
+        results |= dict.fromkeys((ACC, *shared), _cast(builder, results[ACC], dtype))
     return _finished(builder, results)
 
 

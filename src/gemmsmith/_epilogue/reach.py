@@ -24,6 +24,7 @@ from torch import nn
 
 from gemmsmith import _torch
 from gemmsmith._epilogue import bytecode, objects, trusted
+from gemmsmith._epilogue.by_group import ByGroup
 from gemmsmith._epilogue.bytecode import Path, Use
 from gemmsmith._epilogue.guards import Doubt, Guards, Ref, dotted
 
@@ -48,7 +49,11 @@ def walk(guards: Guards, epilogue: object, args: tuple[Any, ...]) -> str | None:
     try:
         callee = guards.bind("epilogue", epilogue)
         guards.require(f"len(args) == {len(args)}" if args else "not args")
-        state.call(callee, ["fresh", *(guards.bind(f"args[{i}]", arg) for i, arg in enumerate(args))], {})
+        given = [guards.bind(f"args[{i}]", arg) for i, arg in enumerate(args)]
+        if type(epilogue) is ByGroup:
+            guards.attribute(callee, "marked")
+            callee, given = guards.attribute(callee, "epilogue"), given[ByGroup.OWN_ARGUMENTS :]
+        state.call(callee, ["fresh", *given], {})
         state.settle()
     except Doubt as doubt:
         return f"{state.where}the epilogue {doubt}"

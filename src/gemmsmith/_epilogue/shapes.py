@@ -19,19 +19,19 @@ from gemmsmith._torch import Op, schema
 META = torch.device("meta")
 
 
-def _names(text: str) -> frozenset[str]:
+def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
 # Pointwise ops that lack the tag in some release.
-_POINTWISE = _names("""
+_POINTWISE = names("""
     celu elu floor_divide gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu masked_fill mish rsub softplus
     softshrink threshold _prelu_kernel complex polar __lshift__ __rshift__ fill zero copy
     elu_backward gelu_backward hardshrink_backward hardsigmoid_backward hardswish_backward hardtanh_backward
     leaky_relu_backward mish_backward softplus_backward softshrink_backward _prelu_kernel_backward
 """)
 # Each size in their results is 0, 1, a size of an input, or one that is given in `_SIZE_PARAMETERS`.
-_SHRINKABLE = _POINTWISE | _names("""
+_SHRINKABLE = _POINTWISE | names("""
     sum nansum mean prod amax amin aminmax max min argmax argmin all any logsumexp var std var_mean std_mean
     linalg_vector_norm _softmax _log_softmax cumsum cumprod sort flip roll tril triu native_layer_norm
     index index_select embedding gather scatter scatter_add index_put index_add mm bmm addmm mv dot
@@ -41,7 +41,7 @@ _SHRINKABLE = _POINTWISE | _names("""
 """)
 _SIZE_PARAMETERS = ("size", "normalized_shape", "k")
 # These return something like their first argument. Running them would draw random numbers.
-_DRAWS = _names("bernoulli uniform normal_functional exponential rand_like randn_like randint_like")
+DRAWS = names("bernoulli uniform normal_functional exponential rand_like randn_like randint_like")
 
 
 class Layout(NamedTuple):
@@ -99,9 +99,9 @@ def infer(op: Op, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """What `op` returns for these meta tensors. It raises what eager PyTorch would."""
     described = schema(op)
     name = described.name if described.is_aten else ""
-    if name in _DRAWS or name == "log_sigmoid_forward":
+    if name in DRAWS or name == "log_sigmoid_forward":
         twin = infer(torch.ops.aten.empty_like.default, args[:1], {"dtype": kwargs.get("dtype")})
-        return twin if name in _DRAWS else (twin, like(twin))
+        return twin if name in DRAWS else (twin, like(twin))
     if name in ("slice_backward", "select_backward"):
         return empty(args[1], args[0].dtype)
     if name in ("glu_backward", "log_sigmoid_backward", "rrelu_with_noise_backward"):

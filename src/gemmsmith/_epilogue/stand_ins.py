@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -128,6 +128,16 @@ class StandIns:
     def has_views(self, tensor: Tensor) -> bool:
         whole = self.value(tensor)
         return any(value.parent is whole for _, value in self._values.values())
+
+    def holding(self, nodes: Collection[int], shown: Collection[int]) -> list[tuple[Tensor, int]]:
+        """The stand-ins whose own memory holds one of `nodes`, and the views that show one of `shown`, with that."""
+        found = []
+        for tensor, value in self._values.values():
+            if value.parent is None and value.memory.node in nodes:
+                found.append((tensor, value.memory.node))
+            elif value.made_from == value.memory.node and value.node in shown:
+                found.append((tensor, value.node))
+        return found
 
     def value(self, tensor: Tensor) -> Value:
         return self._values[id(tensor)][1]

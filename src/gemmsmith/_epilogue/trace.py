@@ -16,6 +16,7 @@ from gemmsmith._epilogue.builder import Builder, Origin
 from gemmsmith._epilogue.calls import Calls
 from gemmsmith._epilogue.lines import line_at, located, refusal, user_line
 from gemmsmith._epilogue.recorder import NeedsValues, Recorder
+from gemmsmith._epilogue.spare import RaggedBuilder
 from gemmsmith._errors import EpilogueError
 from gemmsmith._ir import Line, Program, Ref, Trace
 from gemmsmith._torch import dispatch_modes, dispatch_state, only_dispatch_mode, views_in_force
@@ -35,6 +36,7 @@ def trace(
     values: dict[int, Any] | None = None,
     evaluate: Callable[..., None] | None = None,
     acc_gradient: bool | None = None,
+    ragged_rows: bool = False,
 ) -> Trace:
     """Traces `epilogue(acc + bias, *args)` for a contiguous `acc` of `shape` and `dtype` on `device`.
 
@@ -46,9 +48,9 @@ def trace(
     needed, once each, and on return `values` holds the program's outputs.
 
     Unless `acc_gradient` is None, the backward is traced too: for each input that requires a gradient, and for `acc`
-    if it is True.
+    if it is True. With `ragged_rows`, rows that are in no group reach no result.
     """
-    builder = Builder(tuple(shape), dtype)
+    builder = (RaggedBuilder if ragged_rows else Builder)(tuple(shape), dtype)
     bias_slot = None if bias is None else [id(t) for t in known].index(id(bias))
     acc = 0 if bias is None or bias_slot is None else _add_bias(builder, bias_slot, bias)
     recorder, backward = None, None
@@ -159,6 +161,8 @@ def _definition(epilogue: Callable[..., Any]) -> Line | None:
 def _output(recorder: Recorder, tensor: Tensor) -> int:
     """Everything is computed on the product's device, so an output that belongs elsewhere is moved last."""
     node, device = recorder.node(tensor), recorder.device_of(tensor)
+    if isinstance(recorder.builder, RaggedBuilder):
+        node = recorder.builder.cleared(node)
     if device == recorder.device or recorder.device == shapes.META:
         return node
     recorder.builder.origin = Origin("to", recorder.builder.origin.line)

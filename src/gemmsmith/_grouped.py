@@ -1,0 +1,65 @@
+"""The public grouped product."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from gemmsmith._call import call
+from gemmsmith._epilogue.by_group import ByGroup, PerGroup
+from gemmsmith._products import captured
+from gemmsmith._request import GROUPED
+
+
+def grouped_matmul(
+    a: Tensor,
+    b: Tensor,
+    offsets: Tensor | None = None,
+    epilogue: Callable[..., Any] | None = None,
+    *args: Any,
+    bias: Tensor | None = None,
+    **options: Any,
+) -> Any:
+    """Computes a product for each group, and `epilogue(acc + bias, *args)` on them all, in one kernel.
+
+    `offsets` is `[G]`, int32 or int64, on the operands' device: where each group ends. The host never reads it. On a
+    GPU, offsets that fall or pass the end are clamped. On the CPU they are a `ValueError`.
+
+    Ragged rows: `a` is `[T, K]`, `b` is `[G, K, N]`, and `acc` is `[T, N]`. Rows `offsets[g - 1]:offsets[g]` meet
+    `b[g]`. `bias` is `[G, N]` or `[N]`, and `per_group` marks other such arguments. Rows past `offsets[-1]` are zero in
+    every output and gradient, and are left out of reductions across rows.
+
+    Ragged depth: `a` is `[M, T]`, `b` is `[T, N]`, and `acc` is `[G, M, N]`. Each group sums its own terms.
+
+    See `matmul` for the epilogue and the options.
+    """
+    run = captured if is_dynamo_compiling() else call
+    return run(GROUPED, *arguments(a, b, offsets, epilogue, args, bias), options)
+
+
+def per_group(tensor: Tensor) -> Any:
+    """Marks an argument `[G, ...]` of an epilogue, which sees it as `[T, ...]`: each row holds its group's entry."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"per_group takes a tensor, not a value of type {type(tensor).__name__}.")
+    return PerGroup(tensor)
+
+
+def arguments(
+    a: Any, b: Any, offsets: Any, epilogue: Any, args: tuple[Any, ...], bias: Any
+) -> tuple[tuple[Any, ...], Any, tuple[Any, ...], Any]:
+    """The operands, epilogue, arguments and bias that `call` takes. What does not fit is left for it to refuse."""
+    if not isinstance(offsets, Tensor) or not isinstance(b, Tensor):
+        return (a, b, offsets), epilogue, args, bias
+    if not offsets.is_contiguous():
+        offsets = offsets.contiguous()
+    if b.ndim != 3 or not (callable(epilogue) or (epilogue is None and bias is not None and not args)):
+        return (a, b, offsets), epilogue, args, bias
+    marked, given = 0, [offsets, bias]
+    for place, arg in enumerate(args):
+        if isinstance(arg, PerGroup):
+            marked, arg = marked | 1 << place, arg.tensor
+        given.append(arg)
+    return (a, b, offsets), ByGroup(epilogue, marked), tuple(given), None
