@@ -16,6 +16,7 @@ LAYERS = [
     ["compat"],
     ["__init__"],
     ["_explain", "_flex", "_loss"],
+    ["_moe"],
     ["_loss_chunks"],
     ["_loss_logits"],
     ["_inner"],

@@ -6,6 +6,7 @@ from gemmsmith._flex import flex_gemm
 from gemmsmith._grouped import grouped_matmul, per_group
 from gemmsmith._invariance import batch_invariant
 from gemmsmith._loss import linear_cross_entropy
+from gemmsmith._moe.entry import moe
 from gemmsmith._products import linear, matmul, mm_plus_mm
 from gemmsmith._tables.scope import record, use_table
 from gemmsmith._tables.table import Table
@@ -28,6 +29,7 @@ __all__ = [
     "linear_cross_entropy",
     "matmul",
     "mm_plus_mm",
+    "moe",
     "per_group",
     "record",
     "tune",

@@ -52,7 +52,7 @@ def call(
     try:
         reads, captured = (args, ()) if epilogue is None else captures.read(epilogue, args)
         tensors = [*operands, *captured] if bias is None else [*operands, *captured, bias]
-        chosen = _options_key(options, tensors) if options else None
+        chosen = options_key(options, tensors) if options else None
         key: tuple[Any, ...] = (
             reads, signature.name, bias is None, chosen, modes, is_grad_enabled(), in_forward_ad(), get_default_dtype(),
             state.on, scope.stamp,
@@ -105,14 +105,17 @@ def traced_with_backward(checked: Request, captured: Sequence[Tensor]) -> Trace:
     return replace(traced(checked, captured), obstacle=obstacle)
 
 
-def work_of(checked: Request, found: Trace) -> Work:
-    options = checked.options
+def settings_of(options: Options) -> Settings:
     config = tuple((options.config or {}).items())
-    settings = Settings(options.backend, config, options.fast_math, options.batch_invariant, tuned=options.tuned)
+    return Settings(options.backend, config, options.fast_math, options.batch_invariant, tuned=options.tuned)
+
+
+def work_of(checked: Request, found: Trace) -> Work:
+    settings = settings_of(checked.options)
     return Work(found.program, checked.operands, found.inputs, checked.device, settings, checked.outs, found.numbers)
 
 
-def _options_key(options: Mapping[str, Any], tensors: list[Tensor]) -> Hashable:
+def options_key(options: Mapping[str, Any], tensors: list[Tensor]) -> Hashable:
     """Also appends the tensors of `out`. Types are in the key because 1 equals True, and only one of them is valid."""
     parts: list[Hashable] = []
     for name, value in options.items():

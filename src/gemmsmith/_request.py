@@ -80,7 +80,7 @@ def request(
     bias: Any,
     given: Mapping[str, Any],
 ) -> Request:
-    options = _options(signature, given)
+    options = options_of(signature.name, given, "bias")
     _check_operands(signature, operands[:2] if signature.grouped else operands)
     if epilogue is not None and not callable(epilogue):
         hint = " Pass a bias by name, as bias=." if isinstance(epilogue, Tensor) else ""
@@ -160,11 +160,12 @@ def _kind(value: object) -> str:
     return "None" if value is None else f"a value of type {type(value).__name__}"
 
 
-def _options(signature: Signature, given: Mapping[str, Any]) -> Options:
+def options_of(function: str, given: Mapping[str, Any], own: str) -> Options:
+    """`own` lists the function's other keywords."""
     known = [field.name for field in fields(Options)]
     for name in given:
         if name not in known:
-            raise TypeError(f"{signature.name}() has no option {name!r}. The options are bias, {', '.join(known)}.")
+            raise TypeError(f"{function}() has no option {name!r}. The options are {own}, {', '.join(known)}.")
     options = Options(**{"batch_invariant": state.on, **given})
     if not isinstance(options.out, Tensor | tuple | list | None):
         raise TypeError(f"out must be a tensor or a tuple of tensors, not {_kind(options.out)}.")

@@ -14,6 +14,7 @@ from unittest import mock
 
 from gemmsmith import _call, _run, _target
 from gemmsmith._bounded import Bounded
+from gemmsmith._moe.engine import Engine
 
 from .kernel import KernelError, encode, run
 
@@ -74,12 +75,23 @@ def as_hopper(multiprocessors=4, seed=0):
             for launch in self.launches:
                 launch.extents = list(_extents(prepared.task, prepared.choice))
 
+    def launcher(engine, title, kernel):
+        """For the kernels that sort and combine, whose tensors are dense."""
+        launch, read_only = Launch(kernel, None), 1 if "sort" in kernel.source.name else 3
+
+        def call(*tensors):
+            launch.extents = [(tensor.nbytes, place >= read_only) for place, tensor in enumerate(tensors)]
+            launch([tensor.data_ptr() for tensor in tensors], b"")
+
+        return call
+
     target = dataclasses.replace(_target.TARGETS["h100"], name="emulated H100", multiprocessors=multiprocessors)
     real = _target.of_device
     with (
         mock.patch.object(_target, "of_device", lambda device: target if device.type == "cpu" else real(device)),
         mock.patch.dict(_target.TARGETS, h100=target),  # so that `explain` reports the kernels that run
         mock.patch("gemmsmith._backends.hopper.launch.Launch", Launch),
+        mock.patch.object(Engine, "launcher", launcher),
         mock.patch.object(_call, "_ready", Bounded()),
         mock.patch.multiple(_run, _runners=Bounded(), KernelRunner=KernelRunner),
     ):

@@ -42,6 +42,7 @@ template <class A, class B> constexpr auto max(A a, B b) { return a > b ? a : b;
 
 void __syncwarp(u32 mask = ~0u), __syncthreads();
 u32 __ballot_sync(u32 mask, bool vote);
+inline int atomicAdd(int* to, int value) { return (*to += value) - value; }  // fibers never switch within it
 inline int __popc(u32 bits) { return __builtin_popcount(bits); }
 
 template <class T>

@@ -10,14 +10,27 @@ import torch
 from gemmsmith._backends.hopper import nvrtc
 from gemmsmith._backends.hopper.arguments import Arguments
 from gemmsmith._backends.hopper.choose import Kernel
+from gemmsmith._backends.hopper.emit import divisor
 from gemmsmith._backends.hopper.expression import STORAGE
 from gemmsmith._backends.hopper.source import Source, assemble
+from gemmsmith._ir import HALF_DTYPES
 from gemmsmith._problem import ALIGNMENT
 
 MAX_EXPERTS = 2048  # each warp counts them all in shared memory
 MAX_SLOTS = 2**30
 SORT_WARPS, SORT_BLOCKS, LEAST_RUN = 16, 64, 128
 COMBINE_THREADS = 256
+MAX_PIECES = 2**31  # of a result: what a `Divisor` can divide
+
+
+def can_sort(slots: int, experts: int) -> bool:
+    return 0 < slots <= MAX_SLOTS and 0 < experts <= MAX_EXPERTS
+
+
+def can_combine(tokens: int, top_k: int, width: int, dtype: torch.dtype) -> bool:
+    """Rows must be whole 16-byte pieces."""
+    row_pieces, rest = divmod(width * dtype.itemsize, ALIGNMENT)
+    return dtype in HALF_DTYPES and not rest and top_k > 0 and 0 < tokens * row_pieces <= MAX_PIECES
 
 
 def sort(slots: int, top_k: int, experts: int, dtype: torch.dtype) -> tuple[list[Kernel], int]:
@@ -35,15 +48,17 @@ def sort(slots: int, top_k: int, experts: int, dtype: torch.dtype) -> tuple[list
         call = f"Sort<{STORAGE[dtype]}>{{{', '.join(fields)}}}.{step}()"
         shared_bytes = 4 * (SORT_WARPS + 2) * (experts + 1)
         kernels.append(_kernel("sort", {"WARPS": SORT_WARPS}, call, arguments, blocks, 32 * SORT_WARPS, shared_bytes))
-    return kernels, blocks * (experts + 1)
+    return kernels, blocks * (experts + 1) * (blocks > 1)
 
 
-def combine(tokens: int, top_k: int, width: int, dtype: torch.dtype, weights: torch.dtype | None) -> Kernel:
-    """For 16-bit rows of whole 16-byte pieces. Its tensors are dense: the rows, the places, the weights, the result."""
+def combine(
+    tokens: int, top_k: int, width: int, dtype: torch.dtype, weights: torch.dtype | None, result: torch.dtype
+) -> Kernel:
+    """Its tensors are dense: the rows, the places, the weights, and the result."""
     arguments, row_pieces, pieces = Arguments(4, (), []), width * dtype.itemsize // ALIGNMENT, max(4 // top_k, 1)
-    kinds = (dtype, torch.int32, weights or dtype, dtype)
+    kinds = (dtype, torch.int32, weights or dtype, result)
     fields = [f"({STORAGE[kind]}*)p.tensors[{place}]" for place, kind in enumerate(kinds)]
-    fields += [arguments.count(row_pieces), arguments.distance(tokens * row_pieces)]
+    fields += [f"{{{', '.join(map(arguments.count, divisor(row_pieces)))}}}", arguments.count(tokens * row_pieces)]
     constants = {"THREADS": COMBINE_THREADS, "PIECES": pieces, "TOP_K": top_k, "WEIGHTED": int(weights is not None)}
     blocks = math.ceil(tokens * row_pieces / (pieces * COMBINE_THREADS))
     return _kernel("combine", constants, f"combine({', '.join(fields)})", arguments, blocks, COMBINE_THREADS, 0)

@@ -3,11 +3,12 @@
 #include "ptx.cuh"
 
 // A thread takes PIECES pieces of 16 bytes, a block's width apart, so that it has several loads in flight.
-template <class Type, class Weight>
-DEVICE void combine(const Type* rows, const int* places, const Weight* weights, Type* out, u32 row_pieces, u64 pieces) {
+template <class Type, class Weight, class Out>
+DEVICE void combine(const Type* rows, const int* places, const Weight* weights, Out* out, Divisor row_pieces, u32 pieces) {
   struct alignas(16) Piece { Pair<Type> pairs[4]; };
+  struct alignas(16) Result { Pair<Out> pairs[4]; };
   constexpr int TOGETHER = TOP_K < 8 ? TOP_K : 8;
-  const u64 first = u64(blockIdx.x) * PIECES * THREADS + threadIdx.x;
+  const u32 first = blockIdx.x * PIECES * THREADS + threadIdx.x;
   float sums[PIECES][8] = {};
   await_previous_kernel();
   admit_next_kernel();
@@ -17,12 +18,12 @@ DEVICE void combine(const Type* rows, const int* places, const Weight* weights, 
     float scales[PIECES * TOGETHER];
 #pragma unroll
     for (int i = 0; i < PIECES * TOGETHER; ++i) {
-      const u64 piece = min(first + i / TOGETHER * THREADS, pieces - 1), token = piece / row_pieces;
-      const u64 slot = token * TOP_K + min(done + i % TOGETHER, TOP_K - 1);
+      const u32 piece = min(first + i / TOGETHER * THREADS, pieces - 1), token = row_pieces.quotient(piece);
+      const u64 slot = u64(token) * TOP_K + min(done + i % TOGETHER, TOP_K - 1);
       const int place = done + i % TOGETHER < TOP_K ? places[slot] : -1;
       const float scale = WEIGHTED ? widen(weights[slot]) : 1.0f;
       scales[i] = place >= 0 ? scale : 0.0f;
-      if (place >= 0) loaded[i] = reinterpret_cast<const Piece*>(rows)[u64(place) * row_pieces + (piece - token * row_pieces)];
+      if (place >= 0) loaded[i] = reinterpret_cast<const Piece*>(rows)[u64(place) * row_pieces.value + row_pieces.remainder(piece)];
     }
 #pragma unroll
     for (int i = 0; i < PIECES * TOGETHER * 4; ++i) {
@@ -33,9 +34,9 @@ DEVICE void combine(const Type* rows, const int* places, const Weight* weights, 
   }
 #pragma unroll
   for (int i = 0; i < PIECES; ++i) {
-    Piece result;
+    Result result;
 #pragma unroll
-    for (int j = 0; j < 4; ++j) result.pairs[j] = narrow_pair<Type>(sums[i][2 * j], sums[i][2 * j + 1]);
-    if (first + i * THREADS < pieces) reinterpret_cast<Piece*>(out)[first + i * THREADS] = result;
+    for (int j = 0; j < 4; ++j) result.pairs[j] = narrow_pair<Out>(sums[i][2 * j], sums[i][2 * j + 1]);
+    if (first + i * THREADS < pieces) reinterpret_cast<Result*>(out)[first + i * THREADS] = result;
   }
 }

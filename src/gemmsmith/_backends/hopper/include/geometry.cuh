@@ -12,14 +12,6 @@ constexpr int SLAB_STEPS = TILE_GROUPS / STEP_GROUPS;
 constexpr int STEPS = SLABS * SLAB_STEPS;
 constexpr int ELEMENTS = STEP_GROUPS / 2;
 
-// A division takes 150 cycles, and a short kernel would spend a tenth of its time on them. This is exact below 2^31.
-struct Divisor {
-  u32 value, multiplier, shift;
-
-  DEVICE u32 quotient(u32 n) const { return (u32(u64(n) * multiplier >> 32) + n) >> shift; }
-  DEVICE u32 remainder(u32 n) const { return n - quotient(n) * value; }
-};
-
 struct Shape {
   int rows;  // of one product of the batch
   int depth, first_depth;  // in stages: of all pairs of operands, and of the first

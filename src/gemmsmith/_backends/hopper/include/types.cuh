@@ -22,6 +22,14 @@ struct alignas(2 * sizeof(T)) Pair {
   T low, high;
 };
 
+// A division takes 150 cycles, and a short kernel would spend a tenth of its time on them. This is exact below 2^31.
+struct Divisor {
+  u32 value, multiplier, shift;
+
+  DEVICE u32 quotient(u32 n) const { return (u32(u64(n) * multiplier >> 32) + n) >> shift; }
+  DEVICE u32 remainder(u32 n) const { return n - quotient(n) * value; }
+};
+
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 

@@ -1,0 +1,177 @@
+"""The epilogues of a layer's products. No sum reads a row whose slot names no expert, so they mask none."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gemmsmith._epilogue import gradient, shapes
+from gemmsmith._epilogue.builder import Builder, Origin, Shape, mapped
+from gemmsmith._epilogue.by_group import ByGroup
+from gemmsmith._epilogue.trace import NeedsValues, trace
+from gemmsmith._errors import EpilogueError
+from gemmsmith._ir import Joint, Number, Program, Ref, Trace
+from gemmsmith._moe.arguments import Tensors, checked_hidden
+from gemmsmith._torch import no_autocast, schema
+
+HIDDEN = -2  # a target beside ACC: the activation's result, computed again
+
+
+class Traced(NamedTuple):
+    program: Program
+    numbers: Sequence[bool | int | float]
+    constants: Sequence[Tensor] = ()  # its last inputs, which it made itself
+
+
+class Activation(NamedTuple):
+    """`first` takes the offsets, any bias and the captures. It returns the hidden rows, and with a `joint` also z.
+
+    z is what the activation was given, and the `acc` of `joint`, whose inputs are the captures.
+    """
+
+    first: Traced
+    joint: Joint | None = None
+    joint_numbers: Sequence[bool | int | float] = ()
+    joint_constants: Sequence[Tensor] = ()
+
+
+class Unfit(Exception):
+    """The activation is left to the composed layer, for this reason."""
+
+
+def activation_of(
+    tensors: Tensors, activation: Callable[..., Any], args: tuple[Any, ...], captured: Sequence[Tensor], trains: bool
+) -> Activation:
+    x, rows, w_in = tensors.x, tensors.expert_ids.numel(), tensors.w_in
+    product, second_weight = ((rows, w_in.shape[1]), x.dtype, x.device), (tensors.w_out.shape, x.dtype)
+    own = [x.new_empty(len(w_in), dtype=torch.int32), *([] if tensors.bias_in is None else [tensors.bias_in.detach()])]
+
+    def hidden(z: Tensor) -> Tensor:
+        return checked_hidden(activation(z, *args), rows, *second_weight)
+
+    def both(z: Tensor) -> tuple[Tensor, Tensor]:
+        return hidden(z.clone()), z
+
+    try:
+        found = trace(ByGroup(both if trains else hidden, 0), (*own, None)[:2], [*own, *captured], *product)
+    except NeedsValues as needs:
+        raise Unfit(f"the shape of {needs.name} depends on values") from None
+    if len(found.inputs) - found.constants > len(own) + len(captured):
+        raise Unfit("it reads a tensor by a path that cannot be followed")
+    if not trains:
+        return Activation(_traced(found))
+    if is_random(found.program):
+        raise Unfit("it is random, so it cannot be computed again")
+    if any(tensor.requires_grad for tensor in captured):
+        raise Unfit("it has parameters of its own")
+    try:
+        backward = trace(hidden, (), captured, *product, acc_gradient=True)
+    except EpilogueError as error:
+        raise Unfit("its backward cannot be traced") from error
+    if (joint := backward.joint) is None or not joint.targets:
+        raise Unfit(f"its backward cannot be traced ({backward.obstacle or 'it passes on no gradient'})")
+    return Activation(_traced(found), _from_z(joint), backward.joint_numbers, _traced(backward).constants)
+
+
+def is_random(program: Program) -> bool:
+    return any(node.op is not None and schema(node.op).is_random for node in program.nodes)
+
+
+def _traced(found: Trace) -> Traced:
+    return Traced(found.program, found.numbers, found.inputs[len(found.inputs) - found.constants :])
+
+
+def _from_z(joint: Joint) -> Joint:
+    """One whose backward reads nothing but z and the captures, and gives the forward's result as well."""
+    nodes, outputs = joint.program.nodes, joint.program.outputs
+    inputs = (i for i, node in enumerate(nodes) if node.kind == "input" and node.args[0] not in joint.seeds)
+    program = Program(nodes, (*outputs, outputs[0]))
+    return replace(joint, program=program, targets=(*joint.targets, HIDDEN), saved=(0, *inputs))
+
+
+def own(function: Callable[..., Any], shape: Shape, given: Sequence[tuple[Shape, torch.dtype]]) -> Traced:
+    """One of our own, for an fp32 `acc` of `shape`, and arguments of the `given` shapes and dtypes."""
+    inputs = tuple(shapes.empty(*described) for described in given)
+    with no_autocast(), torch.no_grad():
+        return _traced(trace(function, inputs, inputs, shape, torch.float32, shapes.META))
+
+
+def second(tensors: Tensors) -> Traced:
+    """It takes the offsets and the bias, if there is one."""
+    w_out, bias, dtype = tensors.w_out, tensors.bias_out, tensors.x.dtype
+    given = [] if bias is None else [((len(w_out),), torch.int32), (tuple(bias.shape), bias.dtype)]
+
+    def biased(acc: Tensor, *args: Tensor) -> Tensor:
+        result: Tensor = ByGroup(None, 0)(acc, *args) if args else acc
+        return result.to(dtype)
+
+    return own(biased, (tensors.expert_ids.numel(), w_out.shape[1]), given)
+
+
+def folded(activation: Activation, weights: torch.dtype, wanted: Sequence[bool]) -> Traced:
+    """The epilogue of the output's gradient times `w_out`. It takes the weights, each row's slot, z and the captures.
+
+    It gives those that are `wanted` of: the gradient of z, the weighted hidden rows, and each row's weight's gradient.
+    """
+    joint = activation.joint
+    assert joint is not None
+    z, hidden = joint.program.nodes[0], joint.program.nodes[joint.program.outputs[0]]
+    assert z.dtype is not None
+    dtype, slots = z.dtype, z.shape[:1]
+
+    def weighted(acc: Tensor, weights: Tensor, order: Tensor) -> tuple[Tensor, Tensor]:
+        weight = weights[order][:, None].float()
+        return acc * weight, torch.ones_like(acc) * weight  # a kernel stores only what it takes to come from acc
+
+    def rest(acc: Tensor, hidden: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+        return (hidden * weight).to(dtype), (acc * hidden).sum(-1)
+
+    builder = Builder(hidden.shape, torch.float32)
+    routed = [(slots, weights), (slots, torch.int32)]
+    given = [builder.input(slot, *described) for slot, described in enumerate(routed)]
+    seed, weight = _inlined(builder, own(weighted, hidden.shape, routed), given)
+
+    nodes, split = joint.program.nodes, gradient.backward(joint, (True,), dtype, z.shape[1])
+    saved = [
+        builder.input(2 if entry.kind == "output" else 3 + entry.place, nodes[entry.node].shape, entry.dtype)
+        for entry in gradient.forward(joint).saved
+    ]
+    values = [[*saved, builder.cast(seed, dtype)][place] for place in split.inputs]
+    values += _inlined(builder, Traced(split.program, [activation.joint_numbers[i] for i in split.numbers]), values)
+    found = []
+    for _, place, views in split.gradients:
+        value = values[place]
+        for view in views:
+            is_permute = view.kind == "permute"
+            value = builder.permute(value, view.args[1]) if is_permute else builder.reshape(value, view.shape)
+        found.append(value)
+    d_z, again = found
+    last = own(rest, hidden.shape, [(hidden.shape, dtype), (hidden.shape, torch.float32)])
+    results = [d_z, *_inlined(builder, last, [again, weight])]
+    program, numbers, _ = builder.finish(
+        [node for node, is_wanted in zip(results, wanted, strict=True) if is_wanted], {}
+    )
+    return Traced(program, numbers, activation.joint_constants)
+
+
+def _inlined(builder: Builder, traced: Traced, inputs: Sequence[int]) -> list[int]:
+    """Adds a program that shares the builder's `acc`, with a node for each of its inputs. Returns its outputs."""
+    moved = [0]
+
+    def renumbered(argument: Any) -> Any:
+        if isinstance(argument, Number):
+            return builder.number(traced.numbers[argument.slot])
+        return Ref(moved[argument.node]) if isinstance(argument, Ref) else argument
+
+    for node in traced.program.nodes[1:]:
+        if node.kind == "input":
+            moved.append(inputs[node.args[0]])
+            continue
+        builder.origin = Origin(node.name, node.line)
+        args, kwargs = mapped(renumbered, (node.args, node.kwargs))
+        moved.append(builder.add(node.kind, args, node.shape, node.dtype, node.op, kwargs))
+    return [moved[output] for output in traced.program.outputs]
