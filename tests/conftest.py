@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("harness", "gradient_checks", "captured")
+pytest.register_assert_rewrite("harness", "gradient_checks", "captured", "grouped_checks", "experts")
 
 from harness import ON_HOPPER, Machine  # noqa: E402
 
@@ -28,6 +28,7 @@ INTERPRETED = (
     *("uneven split", "residual and scale", "sum of a slice", "columns of a cat", "groups of 12", "gate in blocks"),
     *("attention inputs", "a short row", "triton-4 rows", "fed_back_along_rows", "square_blocks", "nan_and_infinity"),
     *("one_column_of_each_row", "tables_indexed_by_row", "captures_of_any_dtype", "accumulates_in_place"),
+    "a_layer_of_experts",
     *("awkward_sizes", "batches_broadcast", "nothing_is_written_beside", "operand_orders", "unaligned_views"),
 )
 
@@ -45,6 +46,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "backend(name): the test is tied to this back end, whatever its fixtures")
+    config.addinivalue_line("markers", "thorough: its kernels run only on a GPU, or with --interpret-all")
     os.environ["GEMMSMITH_WATCHDOG"] = "1"
     torch.set_num_threads(1)
     if not hasattr(config, "workerinput") and "GEMMSMITH_CACHE_DIR" not in os.environ:  # workers inherit it
@@ -76,6 +78,8 @@ def pytest_collection_modifyitems(config, items):
         if torch.cuda.is_available() or config.getoption("--interpret-all"):
             return False
         backend = item.callspec.params.get("machine") if hasattr(item, "callspec") else None
+        if item.get_closest_marker("thorough"):
+            return backend != "torch"
         return backend == "triton" and not any(part in item.name for part in INTERPRETED)
 
     config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
