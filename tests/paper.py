@@ -9,11 +9,12 @@ from unittest import mock
 import torch
 
 from gemmsmith import _call, _run, _target, _timing
-from gemmsmith._backends import reference
+from gemmsmith._backends import grouped, reference
 from gemmsmith._backends.hopper import nvrtc
 from gemmsmith._backends.triton import compiler
 from gemmsmith._bounded import Bounded
 from gemmsmith._ir import held
+from gemmsmith._problem import is_grouped
 from gemmsmith._tuner import online
 
 H100 = _target.TARGETS["h100"]
@@ -61,7 +62,8 @@ def as_h100():
             card.launched.append(self.config)
             program, found = self.plan.program, dict(values)
             if operands:
-                acc = sum(map(reference.product, operands[::2], operands[1::2]))
+                pairs = map(reference.product, operands[::2], operands[1::2])
+                acc = grouped.product(reference.product, *operands) if is_grouped(operands) else sum(pairs)
                 found[0] = acc.reshape(program.nodes[0].shape).to(held(program.nodes[0].dtype))
             needed = set(self.plan.stored)
             for i in reversed(range(len(program.nodes))):

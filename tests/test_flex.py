@@ -1,5 +1,7 @@
 """`flex_gemm` against the PyTorch op that it names, in float64."""
 
+import warnings
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -159,7 +161,9 @@ ADDMM = {"gemm_op": torch.addmm, "gemm_args": (torch.ones(6), A, B)}
         ({"gemm_op": torch.matmul}, "unsupported GEMM op matmul"),
         ({"gemm_op": ["mm"]}, "unsupported GEMM op"),
         ({"gemm_op": F.scaled_mm}, "not supported yet"),
-        ({"gemm_op": aten._grouped_mm.default}, "not supported yet"),
+        ({"gemm_op": aten._grouped_mm.default}, "needs offs"),
+        ({"gemm_op": F.grouped_mm, "gemm_args": (A, A)}, "cannot be multiplied"),
+        ({"gemm_op": F.grouped_mm, "gemm_kwargs": {"bias": A}}, "takes offs and out_dtype"),
         ({"gemm_args": A}, "tuple"),
         ({"gemm_args": (A, B, B)}, "3 entries"),
         ({"gemm_args": (A, 2.0)}, "mat2 must be a tensor"),
@@ -184,6 +188,49 @@ ADDMM = {"gemm_op": torch.addmm, "gemm_args": (torch.ones(6), A, B)}
 def test_a_bad_op_or_option_is_named(change, cause):
     with pytest.raises(RuntimeError, match=cause):
         gs.flex_gemm(**{"gemm_op": torch.mm, "gemm_args": (A, B), "epilogue_fn": F.relu} | change)
+
+
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [
+        ((48, 16), (3, 16, 32)),
+        ((24, 48), (48, 32)),
+        ((3, 24, 16), (16, 48)),
+        ((3, 24, 16), (3, 16, 32)),
+    ],
+    ids=["rows", "depth", "columns", "batch"],
+)
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_it_means_the_epilogue_of_grouped_mm(plain, left, right, compiled):
+    args = [torch.randint(-2, 3, shape).float().requires_grad_() for shape in (left, right)]
+    if len(left) > len(right):
+        warnings.simplefilter("ignore", gs.FusionWarning)
+    given = {} if len(left) == len(right) == 3 else {"offs": torch.tensor([8, 32, 48], dtype=torch.int32)}
+    want = gated(F.grouped_mm(*args, **given))  # on the CPU, where it takes fp32
+
+    def call(a, b):
+        keywords = {name: t.to(a.device) for name, t in given.items()}
+        return gs.flex_gemm(F.grouped_mm, (a, b), gated, gemm_kwargs=keywords)
+
+    torch.compiler.reset()
+    run = torch.compile(call, backend="aot_eager", fullgraph=True) if compiled else call
+    got = run(*(arg.to(plain.device) for arg in args)).cpu()
+
+    assert_close(got, want)
+    seed = torch.randn(want.shape)
+    for pair in zip(torch.autograd.grad(got, args, seed), torch.autograd.grad(want, args, seed), strict=True):
+        assert_close(*pair)
+
+
+def test_explain_takes_it(monkeypatch):
+    monkeypatch.setattr(nvrtc, "version", lambda: None)
+    a, b, offsets = A.bfloat16(), B.bfloat16(), torch.tensor([4])
+
+    dense = gs.explain(gs.flex_gemm, torch.mm, (a, b), gated, kernel_options={"config": {"tile_m": 128}})
+    grouped = gs.explain(gs.flex_gemm, F.grouped_mm, (a, b[None]), gated, gemm_kwargs={"offs": offsets}, target="h200")
+
+    assert dense.kernels == gs.explain(gs.matmul, a, b, gated, config={"block_m": 128}).kernels
+    assert grouped.kernels == gs.explain(gs.grouped_matmul, a, b[None], offsets, gated, target="h200").kernels != []
 
 
 @pytest.mark.parametrize(("op", "beta"), [(torch.addmm, 0.5), (aten.addmm.default, 0)], ids=["torch", "aten"])

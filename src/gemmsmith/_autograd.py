@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -83,13 +84,13 @@ class Step:
         """The gradients of the operands and of the inputs. `saved` are the backward's tensors, then the partners."""
         tensors: list[Any] = [*saved[: len(self.saved)], *seeds]
         try:
-            key: Hashable = (scope.stamp, *[t if t is None else _layout(t) for t in tensors])
+            key = (scope.stamp, *[t if t is None else _layout(t) for t in tensors])
         except RuntimeError:
             _check_gradients(seeds)
             raise
         if (backward := self.backwards.get(key)) is None:
             _check_gradients(seeds)
-            backward = self.backwards.remember(key, _Backward(self, tensors))
+            backward = scope.remembered(self.backwards, key, functools.partial(_Backward, self, tensors))
         found = backward(tensors)
 
         for slot, dtype in self.by_group.items():

@@ -54,8 +54,8 @@ def call(
         tensors = [*operands, *captured] if bias is None else [*operands, *captured, bias]
         chosen = options_key(options, tensors) if options else None
         key: tuple[Any, ...] = (
-            reads, signature.name, bias is None, chosen, modes, is_grad_enabled(), in_forward_ad(), get_default_dtype(),
-            state.on, scope.stamp,
+            scope.stamp, reads, signature.name, bias is None, chosen, modes, is_grad_enabled(), in_forward_ad(),
+            get_default_dtype(), state.on,
         )  # fmt: skip
         addresses = []
         for t in tensors:
@@ -148,7 +148,7 @@ def _first_call(
     captured: Sequence[Tensor],
     tensors: list[Tensor],
     addresses: list[int],
-    key: Hashable,
+    key: tuple[Any, ...] | None,
 ) -> Any:
     try:
         found = traced_with_backward(checked, captured)
@@ -170,9 +170,9 @@ def _first_call(
     elif found.joint is None:
         return _in_pytorch(checked, found)
     negated = any(tensor.is_neg() for tensor in (*tensors, *found.inputs))
-    ready = (_with_signs if negated else _make_ready)(checked, tensors[: len(checked.operands)], found, known)
-    if key is not None:
-        _ready.remember(key, ready)
+    operands = tensors[: len(checked.operands)]
+    make = functools.partial(_with_signs if negated else _make_ready, checked, operands, found, known)
+    ready = make() if key is None else scope.remembered(_ready, key, make)
     return ready(tensors, addresses, checked.options.out)
 
 

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from gemmsmith import _grouped, _outs, _target
+from gemmsmith import _flex, _grouped, _outs, _target
 from gemmsmith._autograd import backward_settings, wanted_operands
 from gemmsmith._backends.hopper.choose import Choice
 from gemmsmith._backends.hopper.rank import Candidate
@@ -23,6 +23,8 @@ from gemmsmith._epilogue.plan import SPANS_TILES
 from gemmsmith._epilogue.shapes import META, like
 from gemmsmith._epilogue.trace import NeedsValues
 from gemmsmith._ir import ACC, Node, Number, Program, Ref, Trace, held
+from gemmsmith._moe import rehearsal
+from gemmsmith._moe.entry import moe
 from gemmsmith._prepare import Prepared, Settings, Work, prepare
 from gemmsmith._problem import Problem
 from gemmsmith._product_gradients import OFFSETS, Operand, group_sums, operand_gradients
@@ -99,13 +101,18 @@ def explain(op: Callable[..., Any], *args: Any, target: str | None = None, **opt
     Meta tensors will do. If any tensor requires a gradient, the report covers the backward too.
     `target` is one of h100, h200, a100, l4, b200, rtx5090 and mi300x. By default it is the operands' GPU, or else h100.
     """
-    if not any(op is product for product in SIGNATURES):
-        raise TypeError(f"op must be gemmsmith's matmul, linear, mm_plus_mm or grouped_matmul, not {op!r}.")
+    if op is _flex.flex_gemm:
+        op, args, options = _flex.translated(*args, **options)
+    if not any(op is product for product in (*SIGNATURES, moe)):
+        raise TypeError(
+            f"op must be gemmsmith's matmul, linear, mm_plus_mm, grouped_matmul, moe or flex_gemm, not {op!r}."
+        )
     if target is not None and target not in list(_target.TARGETS):
         raise ValueError(f"target={target!r} is not known. The targets are {', '.join(_target.TARGETS)}.")
+    if op is moe:
+        return _layer(rehearsal.bind(*args, **options), target)
     checked, operands = _bind(op, *args, **options)
-    device = checked.device
-    card = _target.of_device(device) if target is None and device.type == "cuda" else _target.TARGETS[target or "h100"]
+    device, card = checked.device, _card(checked.device, target)
 
     _outs.check_memory(checked.signature, checked.operands, [out for out in checked.outs if isinstance(out, Tensor)])
     checked, found, notes, unfused = _traced(checked)
@@ -150,10 +157,46 @@ def explain(op: Callable[..., Any], *args: Any, target: str | None = None, **opt
     sections["Selection"] = selection
     if joint:
         sections |= _backward(checked, operands, found, card, kernels)
-    text = "\n\n".join(
+    return Report(prepared.backend, chosen_by, kernels, unfused, _text(sections))
+
+
+def _card(device: torch.device, target: str | None) -> _target.Target:
+    return _target.of_device(device) if target is None and device.type == "cuda" else _target.TARGETS[target or "h100"]
+
+
+def _text(sections: dict[str, list[str]]) -> str:
+    return "\n\n".join(
         "\n".join([title, *(f"  {line}".rstrip() for line in lines)]) for title, lines in sections.items()
     )
-    return Report(prepared.backend, chosen_by, kernels, unfused, text)
+
+
+def _layer(call: rehearsal.Call, target: str | None) -> Report:
+    """A report on each step of `moe`. Its fields, but for the kernels, describe the first product."""
+    device = call.tensors.x.device
+    card = _card(device, target)
+    summary, notes = rehearsal.rehearse(call, card)
+    sections, kernels, reports = {"Problem": summary}, list[Kernel](), list[Report]()
+    for title, stage, step in notes:
+        lines = sections.setdefault(title, [])
+        if isinstance(step, rehearsal.Product):
+            reports.append(explain(_grouped.grouped_matmul, *step.args, target=target, **step.options))
+            lines += str(reports[-1]).splitlines()
+            kernels += reports[-1].kernels
+            continue
+        for work in (two_steps(step, card) or (step,)) if isinstance(step, Work) else ():
+            prepared, chosen_by, account = _selected(work, card, device)
+            unfused = [entry.name for entry in prepared.plan.unfused] if prepared.plan else []
+            reports.append(Report(prepared.backend, chosen_by, [], unfused, ""))
+            lines += [_sizes(prepared.problem)] * bool(work.operands)
+            lines += [*_plan(prepared), *account, f"Back end: {prepared.backend}, because {prepared.why}."]
+            for kernel in _listed(prepared, stage):
+                lines.append(f".kernels[{len(kernels)}]: {kernel.name}, config={kernel.config}")
+                kernels.append(kernel)
+        if not isinstance(step, Work):
+            lines.append(f".kernels[{len(kernels)}]: {step.source.name}")
+            kernels.append(_kernel(step, stage))
+    kernels.sort(key=lambda kernel: kernel.stage == "backward")
+    return replace(reports[0], kernels=kernels, _text=_text(sections))
 
 
 def _selected(work: Work, card: _target.Target, device: torch.device) -> lookup.Selection:
@@ -185,10 +228,13 @@ def _traced(checked: Request) -> tuple[Request, Trace, list[str], list[str]]:
 
 def _listed(prepared: Prepared, stage: Stage) -> Iterator[Kernel]:
     choice = prepared.choice or prepared.triton
-    for kernel in choice.kernels if choice else ():
-        source, binary = kernel.source, kernel.binary
-        registers, spill_bytes = (binary.registers, binary.spill_bytes) if binary else (None, None)
-        yield Kernel(source.name, source.text, dict(source.config), registers, spill_bytes, stage)
+    return (_kernel(kernel, stage) for kernel in (choice.kernels if choice else ()))
+
+
+def _kernel(compiled: Any, stage: Stage) -> Kernel:
+    source, binary = compiled.source, compiled.binary
+    registers, spill_bytes = (binary.registers, binary.spill_bytes) if binary else (None, None)
+    return Kernel(source.name, source.text, dict(source.config), registers, spill_bytes, stage)
 
 
 def _sources(prepared: Prepared, kernels: list[Kernel], stage: Stage) -> dict[str, list[str]]:

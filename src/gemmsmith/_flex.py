@@ -1,4 +1,4 @@
-"""`flex_gemm`: PyTorch's private interface of that name, translated into a call of `matmul`."""
+"""`flex_gemm`: PyTorch's private interface of that name, translated into a call of one of our products."""
 
 from __future__ import annotations
 
@@ -7,10 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from gemmsmith._grouped import grouped_matmul
 from gemmsmith._products import matmul
-from gemmsmith._torch import runs_while_compiling
+from gemmsmith._torch import GROUPED_MM_OPS, runs_while_compiling
+
+Translated = tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]  # a product, its arguments and its options
 
 # Each op's name, the rank of its operands, and its arguments.
 _MM, _BMM = ("mm", 2, ("input", "mat2")), ("bmm", 3, ("input", "mat2"))
@@ -20,6 +24,7 @@ _OPS: dict[Any, tuple[str, int, tuple[str, ...]]] = {
     for described in (_MM, _ADDMM, _BMM, _BADDBMM)
     for op in (getattr(torch, described[0]), getattr(torch.ops.aten, described[0]).default)
 }
+_GROUPED = (F.grouped_mm, *GROUPED_MM_OPS)
 _BACKENDS = ("TRITON", "QUACK", "NVGEMM")
 _SWITCHES = ("tuned", "autotune", "fast_math")
 _FIELDS = {
@@ -42,7 +47,8 @@ def flex_gemm(
     """Computes `epilogue_fn(gemm_op(*gemm_args, **gemm_kwargs))` in one kernel, eagerly or compiled, with gradients.
 
     `gemm_op` is `torch.mm`, `addmm`, `bmm` or `baddbmm`, or the `default` overload of one in `torch.ops.aten`.
-    `gemm_kwargs` may hold `alpha` and `beta`. `epilogue_fn` is any epilogue that `matmul` takes.
+    `gemm_kwargs` may hold `alpha` and `beta`. `gemm_op` may also be `F.grouped_mm`, with `offs` and `out_dtype` in
+    `gemm_kwargs`. `epilogue_fn` is any epilogue that `matmul` takes.
 
     Kernel options:
         backend: "TRITON", "QUACK" or "NVGEMM". Each means the best of ours.
@@ -50,23 +56,55 @@ def flex_gemm(
         config: any of QuACK's `tile_m`, `tile_n`, `pingpong`, `cluster_m` and `cluster_n`, which are pinned. `swap_ab`
             has no effect, as the tile's rows are always the result's. Other fields are ignored, with a warning.
     """
-    name, rank, parameters = _described(gemm_op)
-    _check_arguments(name, rank, parameters, gemm_args)
+    product, args, options = translated(gemm_op, gemm_args, epilogue_fn, gemm_kwargs, kernel_options)
+    return product(*args, **options)
+
+
+def translated(
+    gemm_op: Any, gemm_args: Any, epilogue_fn: Any, gemm_kwargs: Any = None, kernel_options: Any = None
+) -> Translated:
     if not callable(epilogue_fn):
         raise RuntimeError(f"epilogue_fn must be a function, not {type(epilogue_fn).__name__}.")
-    factors = _factors(name, ("alpha", "beta") if len(parameters) == 3 else (), gemm_kwargs)
     options = _options(kernel_options)
+    if any(gemm_op is op for op in _GROUPED):
+        return _grouped(gemm_args, epilogue_fn, _mapping("gemm_kwargs", gemm_kwargs), options)
+    name, rank, parameters = _described(gemm_op)
+    _check_tensors(name, parameters, gemm_args)
+    _check_shapes(name, rank, parameters, gemm_args)
+    factors = _factors(name, ("alpha", "beta") if len(parameters) == 3 else (), gemm_kwargs)
 
     a, b = gemm_args[-2], gemm_args[-1]
     addend = gemm_args[0] if len(parameters) == 3 else None
     if addend is None or not factors:
-        return matmul(a, b, epilogue_fn, bias=addend, **options)
+        return matmul, (a, b, epilogue_fn), {"bias": addend, **options}
     alpha, beta = factors.get("alpha", 1.0), factors.get("beta", 1.0)
     if beta != 0:
-        return matmul(a, b, _blended, epilogue_fn, alpha, beta, addend, **options)
+        return matmul, (a, b, _blended, epilogue_fn, alpha, beta, addend), options
     # The sum of none of its elements reads no NaN, and gives the input a gradient of zeros.
     nothing = addend[None][:0].sum() if addend.requires_grad and torch.is_grad_enabled() else None
-    return matmul(a, b, _scaled, epilogue_fn, alpha, bias=nothing, **options)
+    return matmul, (a, b, _scaled, epilogue_fn, alpha), {"bias": nothing, **options}
+
+
+def _grouped(args: Any, epilogue: Any, given: Mapping[str, Any], options: dict[str, Any]) -> Translated:
+    _check_tensors("grouped_mm", ("mat_a", "mat_b"), args)
+    for key, value in given.items():
+        if key not in ("offs", "out_dtype") and (key != "bias" or value is not None):
+            raise RuntimeError(f"unsupported gemm_kwargs {key!r}: grouped_mm takes offs and out_dtype.")
+    (a, b), offsets, options = args, given.get("offs"), {"out_dtype": given.get("out_dtype"), **options}
+    if a.ndim not in (2, 3) or b.ndim not in (2, 3) or a.shape[-1] != b.shape[-2]:
+        raise RuntimeError(f"gemm_args: shapes {list(a.shape)} and {list(b.shape)} cannot be multiplied by grouped_mm.")
+    if (offsets is None) != (a.ndim == b.ndim == 3):
+        raise RuntimeError("gemm_kwargs: grouped_mm needs offs if an operand is a matrix, and takes none otherwise.")
+    if offsets is None:
+        _check_shapes("grouped_mm", 3, ("mat_a", "mat_b"), args)
+        return matmul, (a, b, epilogue), options
+    if a.ndim == 3:  # the columns are ragged
+        return grouped_matmul, (b.mT, a.mT, offsets, _transposed, epilogue), options
+    return grouped_matmul, (a, b, offsets, epilogue), options
+
+
+def _transposed(acc: Tensor, epilogue: Callable[[Tensor], Any]) -> Any:
+    return epilogue(acc.mT.contiguous())
 
 
 def _blended(acc: Tensor, epilogue: Callable[[Tensor], Any], alpha: float, beta: float, addend: Tensor) -> Any:
@@ -81,14 +119,14 @@ def _described(gemm_op: Any) -> tuple[str, int, tuple[str, ...]]:
     if callable(gemm_op) and gemm_op in _OPS:
         return _OPS[gemm_op]
     name = getattr(gemm_op, "__name__", repr(gemm_op))
-    planned = f" {name} is not supported yet." if "scaled_mm" in name or "grouped_mm" in name else ""
+    planned = f" {name} is not supported yet." if "scaled" in name else ""
     raise RuntimeError(
         f"unsupported GEMM op {name}.{planned} gemm_op must be torch.mm, addmm, bmm or baddbmm, "
-        "or the default overload of one in torch.ops.aten."
+        "the default overload of one in torch.ops.aten, or F.grouped_mm."
     )
 
 
-def _check_arguments(name: str, rank: int, parameters: tuple[str, ...], args: Any) -> None:
+def _check_tensors(name: str, parameters: tuple[str, ...], args: Any) -> None:
     if not isinstance(args, (tuple, list)):
         raise RuntimeError(f"gemm_args must be a tuple or a list, not {type(args).__name__}.")
     if len(args) != len(parameters):
@@ -98,6 +136,9 @@ def _check_arguments(name: str, rank: int, parameters: tuple[str, ...], args: An
             raise RuntimeError(f"gemm_args: {name}'s {parameter} must be a tensor, not {type(tensor).__name__}.")
         if not tensor.is_floating_point():
             raise RuntimeError(f"gemm_args: {name}'s {parameter} must be floating point, not {tensor.dtype}.")
+
+
+def _check_shapes(name: str, rank: int, parameters: tuple[str, ...], args: Sequence[Tensor]) -> None:
     for parameter, tensor in zip(parameters[-2:], args[-2:], strict=True):
         if tensor.ndim != rank:
             kind = "a matrix" if rank == 2 else "a 3D tensor"
@@ -159,4 +200,4 @@ def _config(given: Mapping[str, Any]) -> dict[str, Any]:
 
 @runs_while_compiling
 def _warn_of(ignored: str) -> None:
-    warnings.warn(f"flex_gemm ignores {ignored} in config. It takes {', '.join(_FIELDS)} and swap_ab.", stacklevel=5)
+    warnings.warn(f"flex_gemm ignores {ignored} in config. It takes {', '.join(_FIELDS)} and swap_ab.", stacklevel=6)

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from gemmsmith._problem import ALIGNMENT
 from gemmsmith._request import Signature
 
 OFFSETS = 2  # their place among a grouped product's operands
@@ -63,7 +64,8 @@ def operand_gradients(
 def group_sums(terms: Tensor, offsets: Tensor, dtype: torch.dtype, multiply: Multiply) -> Tensor:
     """`terms` of `[T, ...]`, summed over each group's rows, as a product with a row of ones."""
     flat = terms.reshape(len(terms), math.prod(terms.shape[1:]))
-    return multiply(flat.new_ones(1, len(flat)), flat, offsets, out_dtype=dtype).view(len(offsets), *terms.shape[1:])
+    ones = flat.new_ones(len(flat), ALIGNMENT // flat.itemsize)[:, :1].T  # a layout that kernels take with no copy
+    return multiply(ones, flat, offsets, out_dtype=dtype).view(len(offsets), *terms.shape[1:])
 
 
 def _grouped(

@@ -58,12 +58,14 @@ _runners: Bounded[Runner] = Bounded()
 def runner(work: Work, select: Callable[[Work, Target], Selection] = lookup.select) -> Runner:
     """Hashing the program takes some microseconds a node, so a hot path keeps what this returns."""
     layouts = (tuple(map(_layout_key, tensors)) for tensors in (work.operands, work.inputs, work.outs))
-    key = (work.program, work.device, work.settings, scope.stamp, *layouts)
-    if (made := _runners.get(key)) is not None:
-        return made
+    key = (scope.stamp, work.program, work.device, work.settings, *layouts)
+    return _runners.get(key) or scope.remembered(_runners, key, functools.partial(_new_runner, work, select))
+
+
+def _new_runner(work: Work, select: Callable[[Work, Target], Selection]) -> Runner:
     target = _target.of_device(work.device)
     if steps := two_steps(work, target):
-        return _runners.remember(key, ChainedRunner(*(runner(step, select) for step in steps)))
+        return ChainedRunner(*(runner(step, select) for step in steps))
 
     def make(work: Work) -> Runner:
         for workload in scope.recordings() if work.settings.backend != "torch" else ():
@@ -71,7 +73,7 @@ def runner(work: Work, select: Callable[[Work, Target], Selection] = lookup.sele
         return runner_of(work, select(work, target).prepared)
 
     has_switch = target.runs_triton and work.operands and work.operands[0].dtype == torch.float32
-    return _runners.remember(key, SwitchedRunner(work, tf32_allowed, make) if has_switch else make(work))
+    return SwitchedRunner(work, tf32_allowed, make) if has_switch else make(work)
 
 
 def runner_of(work: Work, prepared: Prepared) -> TorchRunner | KernelRunner:

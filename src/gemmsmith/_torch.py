@@ -22,6 +22,8 @@ _C: Any = torch._C  # its stubs leave out much of what is used here
 Op: TypeAlias = torch._ops.OpOverload
 Guard: TypeAlias = Callable[[], AbstractContextManager[None]]
 
+GROUPED_MM_OPS = (torch._grouped_mm, torch.ops.aten._grouped_mm.default)
+
 no_autocast: Guard = _C._DisableAutocast
 no_function_modes: Guard = _C.DisableTorchFunction
 

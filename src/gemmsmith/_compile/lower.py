@@ -57,6 +57,11 @@ def _inline(
 ) -> Sequence[Tensor]:
     """Leaves the whole epilogue to the compiler, after our bare product."""
     (marker,) = (node for node in module.graph.nodes if node.target is accumulator)
+    if SIGNATURES[body.name].grouped and inputs[body.operands[1]].ndim == 3:
+        raise NotImplementedError(
+            f"{line or encode.line_of(marker)}: {name} cannot be compiled in an epilogue of ragged rows: {reason}. "
+            "The compiler would not keep spare rows out of the results. Put the call under torch.compiler.disable."
+        )
     reason += ", so all of the epilogue is rounded as PyTorch rounds it"
     _warn.Notice([Unfused(name, line or encode.line_of(marker), reason)]).give()
     bare = replace(body, graph=_BARE, tensors=(), sizes=(), floats=())
@@ -123,7 +128,7 @@ def _emit(
         sizes = [*sizes, *(size for tensor in inputs for size in tensor.shape)]
     if tags["random"]:  # or two draws from equal inputs would be merged into one
         sizes = [*sizes, _dynamo.place_in_graph()]
-    text, numbers = json.dumps(fields), list(map(_as_tensor, floats))
+    text, numbers = json.dumps(fields), list(map(as_tensor, floats))
     if training:
         return differentiable.apply(text, SIGNATURES[body.name], found, examples, inputs, numbers, sizes, tags)
     with torch.no_grad():
@@ -150,7 +155,7 @@ def _example(
     return _dynamo.outside(example)
 
 
-def _as_tensor(number: Any) -> Tensor:
+def as_tensor(number: Any) -> Tensor:
     """AOTAutograd compiles again for each value of a float, unless it sees a tensor multiplied by that very float."""
     one = torch.ones((), dtype=torch.float64, device="cpu")
     result: Tensor = one * number

@@ -5,6 +5,7 @@ The backward has only what was saved, so both are told the shapes of all inputs,
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -66,9 +67,9 @@ def _forward(recipe: Recipe, tensors: list[Tensor], sizes: list[int]) -> list[Te
     assert recipe.training is not None
     count = len(recipe.training.inputs)
     numbers, inputs = _numbers(recipe, tensors[count:], sizes), tensors[:count]
-    key = numbers, scope.stamp, *[(t.stride(), t.device, t.data_ptr() % ALIGNMENT) for t in inputs]
+    key = scope.stamp, numbers, *[(t.stride(), t.device, t.data_ptr() % ALIGNMENT) for t in inputs]
     if (ready := _forwards.get(key)) is None:
-        ready = _forwards.remember(key, _prepare(recipe, recipe.training, tensors, sizes))
+        ready = scope.remembered(_forwards, key, functools.partial(_prepare, recipe, recipe.training, tensors, sizes))
         _backwards.remember(numbers, ready)
     if ready.notice:
         ready.notice.give()

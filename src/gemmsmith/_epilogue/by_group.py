@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -18,6 +18,10 @@ class PerGroup:
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError("per_group(t) must be passed to grouped_matmul after the epilogue, as an argument of its own.")
 
 
 class ByGroup:

@@ -40,6 +40,7 @@ class RaggedBuilder(Builder):
         self.mixed: set[int] = set()  # operands of ops that may let rows meet
         self.gradients: set[int] = set()  # the nodes that come from the outputs' gradients
         self._ids: int | None = None
+        self._reached: set[int] = set()  # the nodes that come from rows, whether or not they still hold any
         self._zeroed = {0}  # the nodes whose spare rows are known to be zero
         self._cleared: dict[int, int] = {}  # what stands for a node from now on
         self._in_a_group: dict[Origin, int] = {}
@@ -71,6 +72,13 @@ class RaggedBuilder(Builder):
         elif dtype is not None:
             self._place(index, node, sources)
         return index
+
+    def output(self, index: int) -> int:
+        """As `cleared`. A result that owes nothing to acc shows its rows only by its shape."""
+        shape, (total, _) = self.nodes[index].shape, self.nodes[0].shape
+        if self.rows and index not in self._reached and len(shape) > 1 and shape[0] == total and 0 not in shape:
+            self.rows.setdefault(index, Rows(total, math.prod(shape[1:])))
+        return self.cleared(index)
 
     def cleared(self, index: int) -> int:
         """The node with zeros in its spare rows. Later nodes read that too, so that it can be saved in its stead."""
@@ -116,6 +124,8 @@ class RaggedBuilder(Builder):
         index = super().add(node.kind, node.args, node.shape, node.dtype, node.op, node.kwargs)
         if not self.gradients.isdisjoint(node.refs()):
             self.gradients.add(index)
+        if not name_of(node).startswith("new_") and any(i in self.rows or i in self._reached for i in node.refs()):
+            self._reached.add(index)
         if _passes_zeros(node) and node.args[0].node in self._zeroed:
             self._zeroed.add(index)
         return index
@@ -127,9 +137,9 @@ class RaggedBuilder(Builder):
         if found and name.removesuffix("_backward") in _LOSSES:
             source, rows = next(iter(found.items()))
             return {i: rows for i in node.refs() if self.nodes[i].shape == self.nodes[source].shape} | found
-        if found and name in ("mm", "addmm"):
+        if found and name in ("mm", "addmm", "bmm", "baddbmm"):
             a, b = (side.node for side in node.args[-2:])
-            depth, columns = self.nodes[b].shape
+            depth, columns = self.nodes[b].shape[-2:]
             summed = {a: Rows(depth, 1), b: Rows(depth, columns)}
             if a != b and depth > 1 and columns and any(found.get(i) == rows for i, rows in summed.items()):
                 return summed | found

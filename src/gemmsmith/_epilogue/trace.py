@@ -162,7 +162,7 @@ def _output(recorder: Recorder, tensor: Tensor) -> int:
     """Everything is computed on the product's device, so an output that belongs elsewhere is moved last."""
     node, device = recorder.node(tensor), recorder.device_of(tensor)
     if isinstance(recorder.builder, RaggedBuilder):
-        node = recorder.builder.cleared(node)
+        node = recorder.builder.output(node)
     if device == recorder.device or recorder.device == shapes.META:
         return node
     recorder.builder.origin = Origin("to", recorder.builder.origin.line)

@@ -22,7 +22,7 @@ from gemmsmith._problem import ALIGNMENT, contiguous_strides
 from gemmsmith._request import BACKENDS
 from gemmsmith._tables import document
 from gemmsmith._tables.document import Json
-from gemmsmith._tables.key import MODES, Key, modes
+from gemmsmith._tables.key import GROUPED_OPS, MODES, Key, modes
 from gemmsmith._torch import Op, schema
 
 # What comes of planning a call from a file whose fields are each valid, but do not fit together.
@@ -95,10 +95,16 @@ class Call:
             dense[-1] = shape[-2] if given[-2] == 1 else 1
             strides = tuple(usual if stride is None else stride for stride, usual in zip(given, dense, strict=True))
             operands.append(Blank(document.DTYPES[dtype], shape, strides))
+        acc_shape = (*key.batch, m, key.n)
+        if key.op in GROUPED_OPS:
+            a, b = (Blank(one.dtype, one.shape[1:], one.strides[1:]) for one in operands)
+            b, acc_shape = (b, acc_shape) if key.op == "ragged_depth" else (operands[1], acc_shape[1:])
+            sources = [Blank.dense(torch.int32, (m,))] * (key.op == "gathered_rows")
+            operands = [a, b, Blank.dense(torch.int32, key.batch), *sources]
         acc = torch.int32 if operands[0].dtype == torch.int8 else operands[0].dtype
         inputs = (Blank.dense(acc, (key.n,)),) * key.bias
         known = [one.meta() for one in inputs]
-        program = trace(None, (), known, (*key.batch, m, key.n), acc, META, *known).program
+        program = trace(None, (), known, acc_shape, acc, META, *known).program
         return Call(program, tuple(operands), inputs, (), (), _settings(key.modes or ()))
 
     def work(self) -> Work:
@@ -140,8 +146,8 @@ class Call:
         fields = document.record("the call", value, _NEEDED, (*_NEEDED, "backend", "only_if"))
         operands, inputs, outs = (document.listed(name, fields[name]) for name in ("operands", "inputs", "outs"))
         sides = tuple(_blank("operands", one) for one in operands)
-        if len(sides) not in (0, 2, 4) or any(len(side.shape) < 2 for side in sides):
-            raise document.wrong("operands", operands, "none, two or four matrices")
+        if not _are_grouped(sides) and (len(sides) not in (0, 2, 4) or any(len(side.shape) < 2 for side in sides)):
+            raise document.wrong("operands", operands, "none, two or four matrices, or those of a grouped product")
         numbers = _decoded(document.listed("numbers", fields["numbers"]))
         if not all(isinstance(number, int | float) for number in numbers):
             raise document.wrong("numbers", fields["numbers"], "a list of numbers")
@@ -167,6 +173,17 @@ class Call:
             numbers,
             settings,
         )
+
+
+def _are_grouped(sides: Sequence[Blank]) -> bool:
+    if len(sides) not in (3, 4) or any(one.strides != (1,) and one.shape not in ((0,), (1,)) for one in sides[2:]):
+        return False
+    a, b, offsets, *sources = sides
+    if len(a.shape) != 2 or offsets.dtype not in (torch.int32, torch.int64):
+        return False
+    if b.shape[:-1] == a.shape[1:]:
+        return not sources
+    return b.shape[:-1] == (*offsets.shape, a.shape[1]) and all(one.dtype == torch.int32 for one in sources)
 
 
 def _settings(named: Sequence[str]) -> Settings:

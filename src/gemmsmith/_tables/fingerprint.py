@@ -19,6 +19,7 @@ NAME = re.compile(rf"{PLAIN}|.+:[0-9a-f]{{12}}")
 SHOWN_OPS = 4
 # Whether a trace holds these depends on the number of rows, on torch.compile, or on the release of PyTorch.
 _UNSEEN = ("reshape", "expand", "permute", "clone", "detach", "alias")
+_OF_RAGGED_ROWS = ("group_ids", "index", "ge", "full", "where")  # in every such epilogue, so they would name none
 # These choose a kernel, or run it, and a tuned config is as good after they change.
 _NOT_SOURCE = ("choose", "compiler", "cost", "describe", "launch", "nvrtc", "rank")
 _COMMENT_LINE = re.compile(r"\s*(//|# |$)")
@@ -53,7 +54,8 @@ def epilogue(program: Program, natural: str | None) -> str:
     outputs = [hashes[i] for i in program.outputs]
     if outputs == hashes[:1] and dtype_name(nodes[0].dtype) == natural:
         return PLAIN
-    return f"{','.join(sorted(set(names))[:SHOWN_OPS]) or 'copy'}:{_hash(*outputs)}"
+    shown = set(names).difference(_OF_RAGGED_ROWS if "group_ids" in names else ())
+    return f"{','.join(sorted(shown)[:SHOWN_OPS]) or 'copy'}:{_hash(*outputs)}"
 
 
 def adds_tensor(program: Program) -> bool:

@@ -15,7 +15,8 @@ from gemmsmith._tables import document, fingerprint
 from gemmsmith._tables.document import Json
 from gemmsmith._target import Target
 
-OPS = {"pointwise": 0, "matmul": 1, "mm_plus_mm": 2}  # each with its number of products
+GROUPED_OPS = ("ragged_rows", "gathered_rows", "ragged_depth")  # their one batch axis is the groups
+OPS = {"pointwise": 0, "matmul": 1, "mm_plus_mm": 2, **dict.fromkeys(GROUPED_OPS, 1)}  # with their numbers of products
 MODES = ("batch_invariant", "fast_math", "tf32")
 NEEDED = ("op", "m", "n")
 _OPERAND = dict.fromkeys(("dtype", "strides"))
@@ -46,16 +47,19 @@ class Key(NamedTuple):
     @staticmethod
     def of_operands(tensors: Sequence[Tensor]) -> Key:
         problem, operands = Problem.of(tensors), []
+        op, batch = list(OPS)[len(problem.pairs)], problem.batch
+        if ragged := problem.ragged:
+            op, batch = "gathered_rows" if ragged.source_rows else f"ragged_{ragged.axis}", (ragged.groups,)
         for pair in problem.pairs:
-            *batch, along_n, along_k = pair.b.strides
+            *outer, along_n, along_k = pair.b.strides
             for layout, sizes, strides in (
                 (pair.a, (problem.m, pair.k), pair.a.strides),
-                (pair.b, (pair.k, problem.n), (*batch, along_k, along_n)),
+                (pair.b, (pair.k, problem.n), (*outer, along_k, along_n)),
             ):
-                used = (s if size > 1 else None for size, s in zip((*problem.batch, *sizes), strides, strict=True))
+                used = (s if size > 1 else None for size, s in zip((*batch, *sizes), strides, strict=True))
                 operands.append(Operand(document.dtype_name(layout.dtype), tuple(used)))
-        op, depths = list(OPS)[len(problem.pairs)], tuple(pair.k for pair in problem.pairs)
-        return Key(op, problem.batch, (problem.m, problem.m), problem.n, depths, tuple(operands))
+        depths = tuple(pair.k for pair in problem.pairs)
+        return Key(op, batch, (problem.m, problem.m), problem.n, depths, tuple(operands))
 
     @staticmethod
     def of(work: Work, device: str | None = None) -> Key:
@@ -132,6 +136,8 @@ class Key(NamedTuple):
     def from_json(fields: Mapping[str, Json]) -> Key:
         op = document.one_of("op", fields["op"], OPS)
         batch = document.wholes("batch", fields["batch"]) if "batch" in fields else ()
+        if op in GROUPED_OPS and len(batch) != 1:
+            raise TableError(f"batch has {len(batch)} values, and {op} takes one: the number of groups.")
         m, k = fields["m"], fields.get("k", [])
         rows = document.wholes("m", m) if isinstance(m, list) else (document.whole("m", m),) * 2
         if len(rows) != 2 or rows[0] > rows[1]:

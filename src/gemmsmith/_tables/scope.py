@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, ContextDecorator
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
+from gemmsmith._bounded import Bounded
 from gemmsmith._tables import document
 from gemmsmith._tables.document import File
 from gemmsmith._tables.table import Table
@@ -30,6 +31,7 @@ class Use:
 # once, and the calls under a table are still warm when it is next used.
 stamp: Hashable = None
 
+_changes = 0  # of the stamp, which may come back to what it was
 _uses: list[Use] = []
 _recordings: list[tuple[object, Workload]] = []
 _lock = threading.Lock()
@@ -67,6 +69,16 @@ def recordings() -> list[Workload]:
     return [workload for _, workload in list(_recordings)]
 
 
+def remembered(cache: Bounded[T], key: tuple[Any, ...], make: Callable[[], T]) -> T:
+    """What `make` returns. `key` starts with a stamp, and the cache keeps it only if that was in force throughout."""
+    with _lock:
+        before = key[0], _changes
+    made = make()
+    with _lock:
+        is_current = before == (stamp, _changes)
+    return cache.remember(key, made) if is_current else made
+
+
 @functools.lru_cache(maxsize=4)
 def _from_file(path: str) -> Use:
     with document.within(VARIABLE):
@@ -95,6 +107,7 @@ class _Scope(ContextDecorator, Generic[T]):
 
 
 def _restamp() -> None:
-    global stamp
+    global stamp, _changes
+    _changes += 1
     marks = (*(use.table._stamps[use.check_hash] for use in _uses[-1:]), *(mark for mark, _ in _recordings))
     stamp = marks[0] if len(marks) == 1 else marks or None

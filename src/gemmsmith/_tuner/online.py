@@ -17,6 +17,7 @@ from gemmsmith._tables.key import Key
 from gemmsmith._tables.lookup import Selection
 from gemmsmith._target import Target
 from gemmsmith._tuner.search import Outcome, search
+from gemmsmith._two_steps import two_steps
 
 _outcomes: Bounded[Outcome | None] = Bounded(1 << 16)
 
@@ -34,8 +35,11 @@ def _for_now(work: Work) -> _run.Runner:
     """What is chosen during a capture may be untuned, so `_run` must not keep it for later calls."""
     if not _timing.is_capturing(work.device):
         return _run.runner(work, select)
+    target = _target.of_device(work.device)
+    if steps := two_steps(work, target):
+        return _run.ChainedRunner(*map(_for_now, steps))
     untuned = _run.runner(work._replace(settings=work.settings._replace(tuned=False)))
-    found = select(work, _target.of_device(work.device))
+    found = select(work, target)
     return _run.runner_of(work, found.prepared) if found.chosen_by == "tuned" else untuned
 
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith import _run, _timing
+from gemmsmith._epilogue.groups import group_ids
 from gemmsmith._epilogue.plan import Plan
 from gemmsmith._ir import held
 from gemmsmith._prepare import Prepared
@@ -56,6 +57,9 @@ class Trial:
         }
         given = zip(outputs, call.outs, strict=False) if is_all_kernel(self.plan) else ()
         self.outs = {i: out for i, out in given if out}
+        self.ragged = default.problem.ragged
+        searches = ((nodes[node.args[0].node], node.args[1]) for node in nodes if node.op is group_ids)
+        self.totals = {offsets.args[0]: rows for offsets, rows in searches if offsets.kind == "input"}  # by slot
         self.exact = self._tensors(exact=True)
         self.expected = self._run(self.load(default), self.exact._replace(outs=self._outs()))
 
@@ -95,9 +99,26 @@ class Trial:
         return [values[i] for i in self.plan.stored]
 
     def _tensors(self, exact: bool) -> Tensors:
-        operands = [self._operand(one, place % 2 == 1, exact) for place, one in enumerate(self.call.operands)]
+        sides = self.call.operands[: 2 if self.ragged else None]
+        operands = [self._operand(one, place % 2 == 1, exact) for place, one in enumerate(sides)]
+        if self.ragged:
+            a, _, offsets, *sources = self.call.operands
+            total = sources[0].shape[0] if sources else a.shape[self.ragged.axis == "depth"]
+            operands.append(self._offsets(offsets, total))
+            operands += [one.over(self._memory(one).random_(a.shape[0], generator=self.generator)) for one in sources]
         head = {i: self._capture(one) for i, one in self.head.items()}
-        return Tensors(operands, list(map(self._capture, self.call.inputs)), head, self._outs())
+        inputs = [
+            self._offsets(one, self.totals[slot]) if slot in self.totals else self._capture(one)
+            for slot, one in enumerate(self.call.inputs)
+        ]
+        return Tensors(operands, inputs, head, self._outs())
+
+    def _offsets(self, blank: Blank, total: int) -> Tensor:
+        """About as a fair router would deal out the rows. Always the same, as a product and its epilogue must agree."""
+        groups, generator = blank.shape[0], torch.Generator("cpu").manual_seed(0)
+        means = torch.full((groups,), total / groups, dtype=torch.float64, device="cpu")
+        ends = (torch.poisson(means, generator) + 1e-6).cumsum(0)
+        return blank.over(self._memory(blank)).copy_((ends / ends[-1] * total).round())
 
     def _outs(self) -> dict[int, Tensor]:
         return {i: _spoil(one.over(self._memory(one))) for i, one in self.outs.items()}
