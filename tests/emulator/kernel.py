@@ -15,7 +15,7 @@ from gemmsmith import _cache
 
 HERE = Path(__file__).parent
 SHIM = HERE.parent / "host_shim.h"
-COMMON_FLAGS = ("-std=c++20", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing")
+COMMON_FLAGS = ("-std=c++20", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing")
 # A fortified longjmp refuses to change stacks.
 RUNTIME_FLAGS = ("-O2", "-U_FORTIFY_SOURCE", "-fno-semantic-interposition")
 KERNEL_FLAGS = (
@@ -27,6 +27,7 @@ KERNEL_FLAGS = (
     "-fsanitize=kernel-address",
     "--param=asan-instrumentation-with-call-threshold=0",
 )
+PRELUDE = '#include "../host_shim.h"\n#include "device.h"\n'  # compiled once, for all kernels
 WGMMA = re.compile(
     r"asm volatile\([^()]*wgmma\.mma_async\S*m64n(\d+)k16\.f32\.(\w+)[^()]*keep, 1, 1, (\d), (\d);.*?\);", re.S
 )
@@ -38,20 +39,31 @@ class KernelError(RuntimeError):
     """The kernel trapped, deadlocked or broke a rule of the hardware."""
 
 
-def _library(source, flags, mode=ctypes.RTLD_LOCAL):
-    ours = [path.read_text() for path in (SHIM, HERE / "device.h", HERE / "machine.h")]
-    name = hashlib.sha256(repr((source, flags, ours)).encode()).hexdigest()
-    path = _cache.folder() / "emulator" / f"{name}.so"
+@functools.cache
+def _toolchain():
+    """What a build depends on, beside its source and flags."""
+    version = subprocess.run(["g++", "--version"], capture_output=True, check=True).stdout
+    return version, [path.read_text() for path in (SHIM, HERE / "device.h", HERE / "machine.h")]
+
+
+def _build(source, flags, suffix):
+    name = hashlib.sha256(repr((source, flags, _toolchain())).encode()).hexdigest()
+    path = _cache.folder() / "emulator" / (name + suffix)
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            draft = Path(folder, "draft.so")
-            command = ["g++", *COMMON_FLAGS, *flags, "-pipe", "-I", HERE, "-x", "c++", "-", "-o", draft]
-            done = subprocess.run(command, input=source, capture_output=True, encoding="utf-8")
+            code, draft = Path(folder, "code"), Path(folder, "draft")
+            code.write_text(source, encoding="utf-8")
+            command = ["g++", *COMMON_FLAGS, "-pipe", "-I", HERE, "-x", "c++", *flags, code, "-o", draft]
+            done = subprocess.run(command, capture_output=True, encoding="utf-8")
             if done.returncode:
                 raise RuntimeError(f"g++ failed. Does device.h lack something new in ptx.cuh?\n{done.stderr[:4000]}")
             draft.replace(path)
-    return ctypes.CDLL(str(path), mode)
+    return path
+
+
+def _library(source, flags, mode=ctypes.RTLD_LOCAL):
+    return ctypes.CDLL(str(_build(source, ("-shared", *flags), ".so")), mode)
 
 
 @functools.cache
@@ -74,14 +86,14 @@ def _compile(text, name):
     text = WGMMA.sub(r'emulator::wgmma({d, a, b, keep, \1, "\2"[0] == 98, \3, \4});', text.replace(_ptx(), ""))
     text = re.sub(r"^[ \t]*(//|#pragma unroll).*\n", "", text, flags=re.MULTILINE)
     source = f"""\
-#include "../host_shim.h"
-#include "device.h"
 {text}
 #pragma GCC visibility push(default)
 extern "C" [[gnu::no_sanitize_address]] void entry(const Params* params) {{ {name}(*params); }}
 extern "C" const int params_layout[] = {{sizeof(Params), alignof(Params)}};
 """
-    return _library(source, KERNEL_FLAGS)
+    prelude = _build(PRELUDE, (*KERNEL_FLAGS, "-c", "-x", "c++-header"), ".h.gch")
+    # The runtime has loaded the standard libraries, and linking with them again takes a fifth of the time.
+    return _library(source, (*KERNEL_FLAGS, "-include", prelude.with_suffix(""), "-nostdlib"))
 
 
 def encode(described, address):
