@@ -1,5 +1,6 @@
 """The same tests run on a Hopper GPU where there is one, and otherwise on the CPU, with kernels emulated."""
 
+import gc
 import os
 import tempfile
 import warnings
@@ -54,6 +55,13 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
         os.environ["GEMMSMITH_CACHE_DIR"] = folder.name
     os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(os.environ["GEMMSMITH_CACHE_DIR"], "triton"))
+
+
+def pytest_collection_finish():
+    """The collector would spend a tenth of Python's time on walking what PyTorch and pytest keep for good."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)
