@@ -26,9 +26,7 @@ def captured(
     options: dict[str, Any],
 ) -> Any:
     """What `call` returns, as one node of the graph."""
-    settings = {name: _fixed(value) for name, value in options.items() if name != "out"}
-    settings = {"batch_invariant": state.on, **settings}  # reading it here puts a guard on it
-    out = options.get("out")
+    settings, out = fixed_options(options), options.get("out")
     if not (not args if epilogue is None else callable(epilogue)):
         _dynamo.graph_break(msg="gemmsmith: epilogue must be a function. Pass a bias by name, as bias=.")
         return _eager(signature, operands, epilogue, args, bias, options)
@@ -40,6 +38,12 @@ def captured(
         _dynamo.graph_break(msg=f"gemmsmith: {fault}")
         return _eager(signature, operands, epilogue, args, bias, options)
     return _like(result, [r if given is None else given.copy_(r) for r, given in zip(results, outs, strict=True)])
+
+
+def fixed_options(options: dict[str, Any]) -> dict[str, Any]:
+    """All but `out`, as constants of the graph."""
+    settings = {name: _fixed(value) for name, value in options.items() if name != "out"}
+    return {"batch_invariant": state.on, **settings}  # reading it here puts a guard on it
 
 
 def _fault(results: list[Tensor], outs: list[Any]) -> str | None:

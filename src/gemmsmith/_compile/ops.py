@@ -20,11 +20,11 @@ _library = torch.library.Library("gemmsmith", "FRAGMENT")
 # The first input and the first result stand alone: checkpointing looks at each to know whose random state to keep.
 _SCHEMA = "(str recipe, Tensor first, Tensor[] others, SymInt[] sizes) -> (Tensor, Tensor[])"
 
-Kernel = Callable[[Recipe, list[Tensor], list[int]], list[Tensor]]
+Kernel = Callable[[Any, list[Tensor], list[int]], list[Tensor]]
 
 
-def define(name: str, real: Kernel, fake: Kernel) -> Callable[..., list[Tensor]]:
-    """An op for each way to tag it. Returns a function that calls the right one."""
+def define(name: str, real: Kernel, fake: Kernel, parse: Callable[[str], Any] = parse) -> Callable[..., list[Tensor]]:
+    """An op for each way to tag it, with its text read by `parse`. Returns a function that calls the right one."""
 
     def adapted(kernel: Kernel) -> Callable[..., tuple[Tensor, list[Tensor]]]:
         def run(text: str, first: Tensor, others: list[Tensor], sizes: list[int]) -> tuple[Tensor, list[Tensor]]:

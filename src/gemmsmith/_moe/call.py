@@ -18,7 +18,6 @@ from gemmsmith._moe.engine import Engine
 from gemmsmith._moe.layer import Layer
 from gemmsmith._problem import ALIGNMENT
 from gemmsmith._request import Options
-from gemmsmith._tables import scope
 from gemmsmith._torch import any_autocast, dispatch_mode_count, in_forward_ad, no_autocast
 
 
@@ -52,7 +51,7 @@ def ready(
         tensors = [*given, *captured]
         chosen = _call.options_key(options, []) if options else None
         key: tuple[Any, ...] = (
-            reads, "moe", chosen, modes, is_grad_enabled(), in_forward_ad(), get_default_dtype(), state.on, scope.stamp,
+            reads, "moe", chosen, modes, is_grad_enabled(), in_forward_ad(), get_default_dtype(), state.on,
         )  # fmt: skip
         for t in tensors:
             key += (None,) if t is None else (

@@ -16,7 +16,7 @@ def layer(
     tensors: Tensors, activation: Callable[..., Any], args: tuple[Any, ...], options: Mapping[str, Any]
 ) -> Tensor:
     x, ids, weights, w_in, w_out, bias_in, bias_out = tensors
-    shared = {name: value for name, value in options.items() if name not in ("out", "out_dtype")}
+    shared = product_options(options)
     offsets, order, _, places = sort(ids, w_in.shape[0])
     # No two rows come from one slot, so the order in which their gradients arrive cannot show.
     rows = x[:, None].expand(-1, ids.shape[1], -1).flatten(0, 1).index_select(0, order)
@@ -24,6 +24,10 @@ def layer(
     hidden = checked_hidden(hidden, rows.shape[0], w_out.shape, x.dtype)
     rows = grouped_matmul(hidden, w_out.mT, offsets, bias=bias_out, **shared)
     return combine(rows, places, weights, options.get("out_dtype") or x.dtype)
+
+
+def product_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if name not in ("out", "out_dtype")}
 
 
 def sort(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:

@@ -10,12 +10,18 @@ from torch import Tensor
 from gemmsmith import _run, _target, _warn
 from gemmsmith._backends.hopper import nvrtc
 from gemmsmith._backends.hopper.choose import Kernel
+from gemmsmith._bounded import Bounded
 from gemmsmith._call import multiplier
 from gemmsmith._moe.programs import Traced
 from gemmsmith._prepare import Settings, Work
 from gemmsmith._product_gradients import Multiply
 from gemmsmith._request import Options
+from gemmsmith._tables import scope
 from gemmsmith._tuner import online
+
+MAX_STAMPS = 4  # a backward may run under another table than its forward did
+
+Run = Callable[[Sequence[Tensor], Sequence[Tensor]], list[Tensor]]
 
 
 class Engine:
@@ -45,21 +51,26 @@ class Step:
 
     def __init__(self, engine: Engine, title: str, traced: Traced, settings: Settings, warns: bool = False) -> None:
         self.engine, self.title, self.traced, self.settings, self.warns = engine, title, traced, settings, warns
-        self.runner: _run.Runner | None = None
-        self.bare: Callable[[Tensor, list[int]], list[Tensor]] | None = None
-        self.notice: _warn.Notice | None = None
+        self.ready: Bounded[Run] = Bounded(MAX_STAMPS)
 
     def __call__(self, operands: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
-        if self.bare:
-            tensors = (*operands, *inputs)
-            return self.bare(tensors[0], list(map(Tensor.data_ptr, tensors)))
+        key = (scope.stamp,)
+        run = self.ready.get(key) or scope.remembered(self.ready, key, lambda: self._prepare(operands, inputs))
+        return run(operands, inputs)
+
+    def _prepare(self, operands: Sequence[Tensor], inputs: Sequence[Tensor]) -> Run:
         program, numbers, constants = self.traced
-        if self.runner is None:
-            work = Work(program, operands, [*inputs, *constants], self.engine.device, self.settings, numbers=numbers)
-            runner = self.engine.runner(self.title, work)
-            self.notice = _warn.Notice(runner.unfused) if self.warns and runner.unfused else None
-            self.bare = runner.bare(inputs, numbers) if isinstance(runner, _run.KernelRunner) else None
-            self.runner = runner
-        if self.notice:
-            self.notice.give()
-        return self.runner(operands, [*inputs, *constants], numbers)
+        work = Work(program, operands, [*inputs, *constants], self.engine.device, self.settings, numbers=numbers)
+        runner = self.engine.runner(self.title, work)
+        notice = _warn.Notice(runner.unfused) if self.warns and runner.unfused else None
+        bare = runner.bare(inputs, numbers) if isinstance(runner, _run.KernelRunner) else None
+
+        def run(operands: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+            if bare:
+                tensors = (*operands, *inputs)
+                return bare(tensors[0], list(map(Tensor.data_ptr, tensors)))
+            if notice:
+                notice.give()
+            return runner(operands, [*inputs, *constants], numbers)
+
+        return run

@@ -19,7 +19,6 @@ from gemmsmith._moe.routing import Combine, Gather, Routing, dense
 from gemmsmith._problem import ALIGNMENT
 from gemmsmith._product_gradients import Multiply, Operand, group_sums
 from gemmsmith._request import Options
-from gemmsmith._tables import scope
 from gemmsmith._torch import no_autocast
 
 MAX_BACKWARDS = 16  # layouts of the saved tensors, which a hook may have changed
@@ -97,7 +96,7 @@ class Layer:
         wanted = [bool(x or w_in or bias_in), bool(w_out), bool(weights)]
         if not any(wanted):
             return [None] * len(wanted)
-        key = scope.stamp, *[(t.stride(), t.data_ptr() % ALIGNMENT) for t in (*operands, *inputs)]
+        key = tuple([(t.stride(), t.data_ptr() % ALIGNMENT) for t in (*operands, *inputs)])
         if (step := self.folded.get(key)) is None:
             traced = programs.folded(self.activation, inputs[0].dtype, wanted)
             step = Step(self.engine, "The activation's backward", traced, backward_settings(self.settings))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -14,34 +15,78 @@ from gemmsmith._call import multiplier, traced, work_of
 from gemmsmith._epilogue import captures
 from gemmsmith._epilogue.plan import Unfused
 from gemmsmith._epilogue.shapes import META, empty, like
-from gemmsmith._moe.arguments import Tensors
+from gemmsmith._moe.arguments import Tensors, check, narrowed
 from gemmsmith._moe.call import build
+from gemmsmith._moe.composed import product_options
 from gemmsmith._moe.engine import Engine
+from gemmsmith._moe.entry import moe
+from gemmsmith._moe.programs import Unfit
 from gemmsmith._prepare import Work
 from gemmsmith._product_gradients import Multiply
 from gemmsmith._request import Options, request
 from gemmsmith._torch import no_autocast
 
 
+class Call(NamedTuple):
+    tensors: Tensors
+    activation: Callable[..., Any]
+    options: dict[str, Any]
+
+
+class Product(NamedTuple):
+    """What the composed layer passes to `grouped_matmul`."""
+
+    args: tuple[Any, ...]
+    options: dict[str, Any]
+
+
 class Noted(NamedTuple):
     title: str
     stage: Literal["forward", "backward"]
-    step: Work | Kernel
+    step: Work | Kernel | Product
 
 
-def rehearse(
-    tensors: Tensors, activation: Callable[..., Any], options: Options, target: _target.Target
-) -> tuple[list[Noted], int]:
-    """The steps that have kernels of ours, and the bytes that are kept for the backward. Raises `Unfit`."""
-    engine = _Notes(options, target)
-    layer = build(engine, tensors, activation, (), options)
+def bind(*args: Any, **options: Any) -> Call:
+    bound = inspect.signature(moe).bind(*args, **options)
+    bound.apply_defaults()
+    given = bound.arguments
+    return Call(narrowed([given[name] for name in Tensors._fields])[0], given["activation"], given["options"])
+
+
+def rehearse(call: Call, target: _target.Target) -> tuple[list[str], list[Noted]]:
+    """Some lines on the whole layer, and the steps that have kernels of ours."""
+    tensors, activation, _ = call
+    checked, (tokens, top_k) = check(*call), tensors.expert_ids.shape
+    lines = [f"moe on {target.name}: {tokens} tokens, each sent to {top_k} of {len(tensors.w_in)} experts"]
+    engine = _Notes(checked, target)
+    try:
+        layer = build(engine, tensors, activation, (), checked)
+    except Unfit as reason:
+        lines.append(f"PyTorch sorts, gathers and sums the rows, because of the activation: {reason}.")
+        return lines, _composed(call)
     given = [None if t is None else like(t) for t in (*tensors, *captures.read(activation, ())[1])]
     with no_autocast(), torch.no_grad():
         result, *kept = layer.forward(given)
         if layer.trains:
             engine.stage = "backward"
             layer.backward(given, kept, result)
-    return engine.notes, sum(tensor.nbytes for tensor in kept) * layer.trains
+            lines.append(f"The backward keeps {sum(t.nbytes for t in kept)} bytes beyond the call's arguments.")
+    if not any(note.title == "Sort" for note in engine.notes):
+        lines.append("PyTorch sorts the rows, on the device.")
+    return lines, engine.notes
+
+
+def _composed(call: Call) -> list[Noted]:
+    x, ids, _, w_in, w_out, bias_in, bias_out = call.tensors
+    rows = x.new_empty(ids.numel(), w_in.shape[2]).requires_grad_(x.requires_grad)
+    hidden = x.new_empty(ids.numel(), w_out.shape[2]).requires_grad_()
+    offsets, options = x.new_empty(len(w_in), dtype=torch.int32), product_options(call.options)
+    return [
+        Noted(
+            "First product", "forward", Product((rows, w_in.mT, offsets, call.activation), options | {"bias": bias_in})
+        ),
+        Noted("Second product", "forward", Product((hidden, w_out.mT, offsets), options | {"bias": bias_out})),
+    ]
 
 
 class _Notes(Engine):
