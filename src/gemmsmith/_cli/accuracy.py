@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gemmsmith._cli.case import Call, Case, Inputs, LossCase, outputs_of, product, step
+from gemmsmith._cli.case import Call, Case, Inputs, LossCase, outputs_of, step
 from gemmsmith._cli.errors import UsageError
 
 _NUDGE = 2.0**-11  # well above an fp32 sum's error, for products whose values are standard normal
@@ -42,8 +42,7 @@ def reference(case: Case, inputs: Inputs) -> Reference:
     """
 
     def in_float64(inputs: Inputs, nudged: bool = False) -> Any:
-        acc = product(inputs.x, inputs.weight, inputs.bias)
-        return case.finish(torch.randn_like(acc).mul_(_NUDGE).add_(acc) if nudged else acc, inputs.args)
+        return case.exact(inputs, lambda acc: torch.randn_like(acc).mul_(_NUDGE).add_(acc) if nudged else acc)
 
     def run(forward: Call, inputs: Inputs) -> tuple[Tensor, ...]:
         return (

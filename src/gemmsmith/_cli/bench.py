@@ -18,6 +18,7 @@ from gemmsmith._cli import accuracy, chart, machine, options, results
 from gemmsmith._cli.case import LOSS, Call, Case, Inputs, LossCase, Shape, product
 from gemmsmith._cli.epilogues import BUILT_IN
 from gemmsmith._cli.errors import UsageError, describe
+from gemmsmith._cli.moe import MoeCase, saved_bytes
 from gemmsmith._cli.results import BARE, COMPILED, EAGER, INVARIANT, OURS, Benchmark, Result
 from gemmsmith._invariance import batch_invariant
 
@@ -42,6 +43,7 @@ _CALLS = {
 }
 _SWIGLU_STEPS = {"cuda": [Shape(16384, 6144, 1024)], "cpu": []}
 _LOSSES = {"cuda": [Shape(8192, 128256, 2048), Shape(16384, 50257, 768)], "cpu": [Shape(512, 1000, 64)]}
+_LAYERS = {"cuda": [Shape(128, 2048, 768), Shape(8192, 2048, 768)], "cpu": [Shape(64, 64, 32)]}  # Qwen3 30B A3B
 _ONE_SHAPE = {"cuda": Shape(4096, 8192, 4096), "cpu": Shape(256, 512, 128)}  # for an epilogue given with no shape
 
 
@@ -54,6 +56,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_product_options(parser)
     add("--backward", action="store_true", help="race training steps: each call, then the gradients of its inputs")
     add("--loss", action="store_true", help="race training steps of linear_cross_entropy: tokens x vocabulary x width")
+    add("--moe", action="store_true", help="race mixture-of-experts layers: tokens x width x an expert's inner width")
+    add("--experts", type=int, default=128, metavar="E", help="of a --moe layer (default: 128)")
+    add("--top-k", type=int, default=8, metavar="K", help="the experts that each token is sent to (default: 8)")
     add("--batch-invariant", action="store_true", help="also time gemmsmith inside batch_invariant()")
     add("--device", help="cpu, cuda or cuda:N (default: cuda if there is a GPU)")
     mode = parser.add_mutually_exclusive_group().add_argument
@@ -108,6 +113,8 @@ def _cases(args: argparse.Namespace, device: torch.device) -> list[Case]:
         return LossCase(shape, LOSS, args.bias, args.dtype, args.layout, backward=True)
 
     kind, tailored = device.type, args.out_dtype or args.backend or args.fast_math or args.config
+    if args.moe:
+        return _layers(args, args.shapes or _LAYERS[kind])
     if args.loss:
         if args.epilogue or args.arg or tailored:
             raise UsageError("--loss takes none of --epilogue, --arg, --out-dtype, --backend, --fast-math and --config")
@@ -126,6 +133,24 @@ def _cases(args: argparse.Namespace, device: torch.device) -> list[Case]:
         ]
         steps += [] if tailored else [loss(_LOSSES[kind][0])]
     return [replace(case, backward=args.backward) for case in calls] + [replace(case, backward=True) for case in steps]
+
+
+def _layers(args: argparse.Namespace, shapes: list[Shape]) -> list[Case]:
+    if (
+        args.loss
+        or args.epilogue
+        or args.arg
+        or args.bias
+        or args.out_dtype
+        or (args.dtype, args.layout) != ("bf16", "nt")
+    ):
+        raise UsageError("--moe takes none of --loss, --epilogue, --arg, --bias, --dtype, --out-dtype and --layout")
+    if any(shape.batch or shape.n % 8 or shape.k % 8 for shape in shapes):
+        raise UsageError("--moe takes tokens x width x inner width, and PyTorch needs widths that are multiples of 8")
+    if not 1 <= args.top_k <= args.experts:
+        raise UsageError(f"--top-k {args.top_k} must be from 1 to --experts, which is {args.experts}")
+    products = (replace(options.make_case(args, shape, BUILT_IN["swiglu"]), backward=args.backward) for shape in shapes)
+    return [MoeCase(**vars(product), experts=args.experts, top_k=args.top_k) for product in products]
 
 
 def _check_writable(path: Path) -> None:
@@ -198,14 +223,16 @@ def _measure(
     wrong = {name: fault for name, fault in faults.items() if fault}
     right = {name: call for name, call in contenders.items() if name not in wrong}
     memory = {name: _peak_bytes(case, call, inputs) for name, call in right.items() if device.type == "cuda"}
-    if EAGER not in failed:
+    is_layer = isinstance(case, MoeCase)
+    saved = {name: saved_bytes(call, inputs) for name, call in right.items() if is_layer and case.backward}
+    if EAGER not in failed and not is_layer:
         bare = case.whole(lambda inputs: product(inputs.x, inputs.weight))
         right[BARE] = lambda inputs: bare(Inputs(inputs.x, inputs.weight, None, ()))
     input_sets = [inputs, *(case.inputs(device) for _ in range(timing.input_sets_needed(inputs.nbytes, device) - 1))]
     times = timing.race(right, input_sets, device)
     report = case.explain(inputs)
     configs = [] if isinstance(case, LossCase) else [kernel.config for kernel in report.kernels]
-    return Result(case, times, wrong, failed, report.backend, configs, report.unfused, len(input_sets), memory)
+    return Result(case, times, wrong, failed, report.backend, configs, report.unfused, len(input_sets), memory, saved)
 
 
 def _peak_bytes(case: Case, call: Call, inputs: Inputs) -> int:

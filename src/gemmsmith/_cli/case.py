@@ -124,6 +124,10 @@ class Case:
             acc = acc.to(self.options["out_dtype"])
         return self.finish(acc, inputs.args)
 
+    def exact(self, inputs: Inputs, disturb: Callable[[Tensor], Tensor]) -> Any:
+        """For inputs in float64. The product passes through `disturb`."""
+        return self.finish(disturb(product(inputs.x, inputs.weight, inputs.bias)), inputs.args)
+
     def finish(self, acc: Tensor, args: tuple[Tensor, ...]) -> Any:
         return acc if self.epilogue.function is None else self.epilogue.function(acc, *args)
 

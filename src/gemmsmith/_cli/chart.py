@@ -24,6 +24,7 @@ def save(benchmark: Benchmark, path: Path) -> None:
 
     results = benchmark.results
     names = [name for name in _COLOURS if name != COMPILED or benchmark.compile_mode]
+    names = [name for name in names if name != BARE or not benchmark.has_layers]
     labels = {EAGER: "eager PyTorch", BARE: f"{benchmark.bare_name}, no epilogue"}
     scale, unit = (1, "TFLOP/s") if benchmark.device.type == "cuda" else (1000, "GFLOP/s")
     thickness = 0.8 / len(names)

@@ -10,6 +10,7 @@ from rich import box
 from rich.table import Table
 
 from gemmsmith._cli.case import Case
+from gemmsmith._cli.moe import MoeCase
 
 OURS, EAGER, COMPILED, BARE = "gemmsmith", "eager", "torch.compile", "bare"
 INVARIANT = "batch-invariant"
@@ -28,6 +29,7 @@ class Result:
     unfused: Sequence[str] = ()
     input_sets: int = 0
     peak_bytes: Mapping[str, int] = field(default_factory=dict)  # beyond inputs and their gradients; on a GPU only
+    saved_bytes: Mapping[str, int] = field(default_factory=dict)  # for the backward of a layer, beyond its inputs
 
     def tflops(self, name: str) -> float | None:
         return self.case.flops / self.times[name] / 1e6 if name in self.times else None
@@ -53,6 +55,11 @@ class Benchmark:
         return f"{self.device_name}, {case.dtype}, layout {case.layout}, torch {self.versions['torch']}"
 
     @property
+    def has_layers(self) -> bool:
+        """A mixture of experts has no one bare product."""
+        return isinstance(self.results[0].case, MoeCase)
+
+    @property
     def bare_name(self) -> str:
         return "cuBLAS" if self.device.type == "cuda" else "matmul"
 
@@ -67,15 +74,17 @@ class Benchmark:
 
 def tables(benchmark: Benchmark) -> list[Table | str]:
     """Times, then the training steps' memory, each followed by an empty line."""
-    steps = [result for result in benchmark.results if result.case.backward and result.peak_bytes]
-    if not steps:
-        return [_times(benchmark), ""]
     names = [OURS, EAGER, COMPILED] if benchmark.compile_mode else [OURS, EAGER]
-    grid = _grid("peak memory beyond inputs\nand their gradients", [f"{name}\nGiB" for name in names])
-    for result in steps:
-        peaks = [f"{result.peak_bytes[name] / 2**30:.2f}" if name in result.peak_bytes else "-" for name in names]
-        grid.add_row(str(result.case), *peaks)
-    return [_times(benchmark), "", grid, ""]
+    peaks = _grid("peak memory beyond inputs\nand their gradients", [f"{name}\nGiB" for name in names])
+    kept = _grid("activations saved\nfor the backward", [*(f"{name}\nMiB" for name in names), "share of\neager's"])
+    for result in benchmark.results:
+        if result.case.backward and (peak := result.peak_bytes):
+            peaks.add_row(str(result.case), *(f"{peak[name] / 2**30:.2f}" if name in peak else "-" for name in names))
+        if saved := result.saved_bytes:
+            sizes = (three_digits(saved[name] / 2**20) if name in saved else "-" for name in names)
+            share = f"{saved[OURS] / saved[EAGER]:.0%}" if OURS in saved and EAGER in saved else "-"
+            kept.add_row(str(result.case), *sizes, share)
+    return [part for grid in (_times(benchmark), peaks, kept) if grid.row_count for part in (grid, "")]
 
 
 def _grid(corner: str, headings: Sequence[str]) -> Table:
@@ -89,7 +98,9 @@ def _grid(corner: str, headings: Sequence[str]) -> Table:
 def _times(benchmark: Benchmark) -> Table:
     rivals = [EAGER, COMPILED] if benchmark.compile_mode else [EAGER]
     bare = benchmark.bare_name
-    headings = ["gemmsmith\nµs", "TFLOP/s", "eager\nµs", "compile\nµs", "speed-up", f"{bare}\nµs", f"vs\n{bare}"]
+    headings = ["gemmsmith\nµs", "TFLOP/s", "eager\nµs", "compile\nµs", "speed-up"]
+    with_bare = not benchmark.has_layers
+    headings += [f"{bare}\nµs", f"vs\n{bare}"] * with_bare
     if COMPILED not in rivals:
         headings.remove("compile\nµs")
     with_invariant = any(INVARIANT in (*result.times, *result.wrong) for result in benchmark.results)
@@ -102,8 +113,7 @@ def _times(benchmark: Benchmark) -> Table:
             "-" if tflops is None else three_digits(tflops),
             *(_time(result, name) for name in rivals),
             _ratio(result.speedup(*rivals)),
-            _time(result, BARE),
-            _ratio(result.speedup(BARE)),
+            *[_time(result, BARE), _ratio(result.speedup(BARE))] * with_bare,
             *[_time(result, INVARIANT), _ratio(result.speedup(INVARIANT))] * with_invariant,
         )
     return grid
@@ -114,12 +124,17 @@ def notes(benchmark: Benchmark) -> list[str]:
     rivals = "eager PyTorch"
     if benchmark.compile_mode:
         rivals = f"the faster of eager PyTorch and torch.compile (mode {benchmark.compile_mode})"
+    rival = f"{benchmark.bare_name} is the bare product, with no bias or epilogue."
+    if benchmark.has_layers:
+        rival = "PyTorch sorts, gathers and calls grouped_mm."
     lines = [
-        f"Speed-up is over {rivals}. {benchmark.bare_name} is the bare product, with no bias or epilogue.",
+        f"Speed-up is over {rivals}. {rival}",
         f"Results were checked against float64, then timed: {benchmark.method}.",
     ]
     if any(result.case.backward for result in benchmark.results):
-        lines.insert(1, "A step is the call and the gradients of all its inputs: three products.")
+        lines.insert(
+            1, "A step is the call and the gradients of all its inputs: three products for each of the call's."
+        )
     if prices := [price for result in benchmark.results if (price := result.speedup(INVARIANT))]:
         lines.append(f"Batch-invariant mode takes {sum(prices) / len(prices):.2f} times the default's time on average.")
     for result in benchmark.results:
@@ -169,6 +184,7 @@ def _record(result: Result) -> dict[str, Any]:
         "tflops": {name: result.tflops(name) for name in result.times},
         "speedup": result.speedup(EAGER, COMPILED),
         "peak_bytes": result.peak_bytes,
+        "saved_bytes": result.saved_bytes,
         "wrong": result.wrong,
         "failed": result.failed,
     }
