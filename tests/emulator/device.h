@@ -42,7 +42,7 @@ template <class A, class B> constexpr auto max(A a, B b) { return a > b ? a : b;
 
 void __syncwarp(u32 mask = ~0u), __syncthreads();
 u32 __ballot_sync(u32 mask, bool vote);
-inline int atomicAdd(int* to, int value) { return (*to += value) - value; }  // fibers never switch within it
+template <class T> T atomicAdd(T* to, T value) { return (*to += value) - value; }  // fibers never switch within it
 inline int __popc(u32 bits) { return __builtin_popcount(bits); }
 
 template <class T>
@@ -69,7 +69,7 @@ bool elected(), try_barrier(u32 barrier, u32 parity);
 void trap(), await_previous_kernel(), sync_cluster(), publish_to_copy_engine(), begin_products(), commit_products();
 void sync_threads(int barrier, int threads), signal_threads(int barrier, int threads);
 void init_barrier(u32 barrier, u32 count), expect_bytes(u32 barrier, u32 bytes);
-void arrive(u32 barrier), arrive_in_block(u32 barrier, u32 rank);
+void arrive(u32 barrier), arrive_in_block(u32 barrier, u32 rank), send_to_block(u32 to, u32 barrier, u32 rank, u32 word);
 void copy_16_bytes(u32 to, const void* from, int bytes), arrive_after_copies(u32 barrier);
 inline void copy_ahead(u32 to, const void* from, int bytes) { copy_16_bytes(to, from, bytes); }
 void store_matrix(u32 to, const u32 (&pairs)[4]), load_matrix(u32 from, u32 (&pairs)[4]);

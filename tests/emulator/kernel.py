@@ -119,7 +119,7 @@ def run(text, name, params, spans, *, grid, block, cluster=1, shared_bytes=0, de
 
     `spans` is the global memory that it may use, as (address, bytes, writable). With `dependent`, it may not do so
     before `await_previous_kernel`. The seed decides the order in which clusters, warps and lanes run. Clusters that
-    share sums run in the order of their numbers, which is all that they may rely on.
+    share sums or draw jobs run in the order of their numbers, which is all that they may rely on.
     """
     library = _compile(text, name)
     size, alignment = (ctypes.c_int * 2).in_dll(library, "params_layout")
@@ -132,7 +132,7 @@ def run(text, name, params, spans, *, grid, block, cluster=1, shared_bytes=0, de
     ctypes.memmove(start, params, len(params))
     table = (ctypes.c_uint64 * (3 * len(spans)))(*(value for span in spans for value in span))
     pointers = ctypes.cast(library.entry, ctypes.c_void_p).value, start, ctypes.addressof(table)
-    in_order = "SPLIT = true" in text
+    in_order = any(f"{name} = true" in text for name in ("SPLIT", "RAGGED_ROWS", "RAGGED_DEPTH"))
     launch = struct.pack("<3Q8I", *pointers, len(spans), grid, block, cluster, shared_bytes, dependent, seed, in_order)
     with _lock:
         if error := _emulate()(launch):

@@ -198,6 +198,11 @@ void expect_bytes(u32 barrier, u32 bytes) { update(barrier_in(*self->block, barr
 void arrive(u32 barrier) { expect_bytes(barrier, 0); }
 void arrive_in_block(u32 barrier, u32 rank) { update(barrier_in(peer(rank), barrier), 1, 0); }
 
+void send_to_block(u32 to, u32 barrier, u32 rank, u32 word) {
+  memcpy(shared_in(peer(rank), to, 4, 4), &word, 4);
+  update(barrier_in(peer(rank), barrier), 0, -4);
+}
+
 // It sleeps where the hardware would give up, so that a deadlock is seen as one.
 bool try_barrier(u32 offset, u32 parity) {
   for (Barrier& barrier = barrier_in(*self->block, offset); barrier.parity == parity;) {

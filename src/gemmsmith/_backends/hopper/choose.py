@@ -14,7 +14,7 @@ from gemmsmith._backends.hopper.cost import LAUNCH
 from gemmsmith._backends.hopper.emit import emit
 from gemmsmith._backends.hopper.emit_finish import emit_finish
 from gemmsmith._backends.hopper.rank import Candidate, Ranking
-from gemmsmith._backends.hopper.schedule import schedule, workspace_bytes
+from gemmsmith._backends.hopper.schedule import needs_workspace, schedule, workspace_bytes
 from gemmsmith._backends.hopper.source import Source
 from gemmsmith._backends.hopper.staging import registers, stagings
 from gemmsmith._backends.hopper.task import Task
@@ -57,7 +57,7 @@ def choose(task: Task, pinned: Mapping[str, Any]) -> Choice:
     if task.plan.finals:
         kernels.append(_compiled(emit_finish(task, buffers, kernel.source.arguments.tensors), task))
     scratch = [buffer.bytes for buffer in buffers.values()]
-    if chosen.config.split_k > 1:
+    if needs_workspace(chosen.config, task):
         scratch.append(workspace_bytes(chosen.config, schedule(chosen.config, task)))
     spilled = tuple(attempt[1] for attempt in tried if attempt[1] is not chosen)
     return Choice(ranking, chosen, spilled, tuple(kernels), tuple(scratch))

@@ -13,9 +13,9 @@ from gemmsmith._backends.hopper.arguments import Arguments, TensorMap
 from gemmsmith._backends.hopper.config import Config, boxes, clusters
 from gemmsmith._backends.hopper.emit_epilogue import EpilogueWriter
 from gemmsmith._backends.hopper.partials import Buffer
-from gemmsmith._backends.hopper.schedule import Schedule, schedule
+from gemmsmith._backends.hopper.schedule import Schedule, needs_workspace, schedule
 from gemmsmith._backends.hopper.source import Source, assemble
-from gemmsmith._backends.hopper.staging import Staging, window_bytes
+from gemmsmith._backends.hopper.staging import TICKET_BYTES, Staging, window_bytes
 from gemmsmith._backends.hopper.task import Task
 from gemmsmith._problem import ALIGNMENT
 
@@ -26,7 +26,7 @@ EPILOGUE_HEADERS = "types math ptx address geometry window captures store combin
 
 
 def emit(task: Task, config: Config, staging: Staging, buffers: dict[int, Buffer]) -> Source:
-    tensors = task.problem.operands + len(task.layouts) + len(buffers) + (config.split_k > 1)
+    tensors = task.problem.operands + len(task.layouts) + len(buffers) + needs_workspace(config, task)
     dealt = schedule(config, task)
     if dealt.jobs > MAX_JOBS:
         raise ValueError(
@@ -43,7 +43,7 @@ def emit(task: Task, config: Config, staging: Staging, buffers: dict[int, Buffer
         threads, run = 128 * (1 + config.consumers), "run_product<HalfOperands, Epilogue>"
         bounds = f"__launch_bounds__({threads}, 1)"
         bounds += f" __cluster_dims__({config.cluster}, 1, 1)" * (config.cluster > 1)
-        headers, preamble = "pipeline operands schedule ragged split mainloop", _wgmma(task, config, dtype)
+        headers, preamble = "pipeline operands schedule tickets ragged split mainloop", _wgmma(task, config, dtype)
         constants += _product_constants(task, config, staging, tensors - 1)
     else:
         name, threads, run = "gemmsmith_pointwise", 256, "run_pointwise<Epilogue>"
@@ -101,7 +101,7 @@ def _product_constants(task: Task, config: Config, staging: Staging, workspace: 
         {"STAGGER": config.stagger, "WORKSPACE": workspace},
         {"SPLIT": config.split_k > 1, "RAGGED_DEPTH": task.demand.ragged == "depth"},
         {"WIDE_OFFSETS": ragged is not None and ragged.dtype == torch.int64},
-        {"FEW_ROWS": FEW_ROWS, "QUEUE_AT": staging.queue_at},
+        {"FEW_ROWS": FEW_ROWS, "TICKET_AT": staging.queue_at, "QUEUE_AT": staging.queue_at + TICKET_BYTES},
     ]
 
 

@@ -82,6 +82,11 @@ def _is_streamed(task: Task, operand: Operand) -> bool:
     return not is_broadcast and 2 * operand.size * operand.k * task.problem.batches >= READ_ONCE_BYTES
 
 
+def needs_workspace(config: Config, task: Task) -> bool:
+    """For the shares of sums, or for the counters by which ragged jobs are drawn."""
+    return config.split_k > 1 or task.problem.ragged is not None
+
+
 def workspace_bytes(config: Config, dealt: Schedule) -> int:
     warps = dealt.split * config.cluster * (4 if config.pingpong else 4 * config.consumers)
     return max(warps * (dealt.splits - 1), 1) * (config.accumulators + 1) * 128

@@ -17,7 +17,8 @@ USABLE_REGISTERS = 224  # of 240, by the guess below
 UNROLLED_INSTRUCTIONS = 4096  # past this an epilogue loops, to keep its code and its compile time small
 MAX_LOAD_STEPS = 8
 MAX_SPAN = 16
-QUEUE_BYTES = 4 * (32 + 16)  # four jobs, each with two barriers
+TICKET_BYTES = 16
+QUEUE_BYTES = TICKET_BYTES + 4 * (32 + 16)  # four jobs, each with two barriers
 
 
 @dataclass(frozen=True)

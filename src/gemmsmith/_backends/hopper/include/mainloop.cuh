@@ -30,8 +30,10 @@ DEVICE void produce(const auto& params) {
   Ring ring;
   for (; !schedule.done(); schedule.advance()) {
     const Loader loader{params.maps, params.shape, schedule.tile(), schedule.terms()};
+    if (RAGGED && schedule.depth() < Tickets::NOTICE) Tickets::ask();
 #pragma unroll 1
     for (int k = schedule.start(), end = k + schedule.depth(); k < end; ++k, ring.advance()) {
+      if (RAGGED && k == end - Tickets::NOTICE) Tickets::ask();
       ring.await_empty();
       loader.load(k, ring.buffer(), Ring::full(ring.stage));
     }
@@ -133,7 +135,7 @@ DEVICE void run_product(const Params& params) {
       for (const TensorMap& map : params.maps) prefetch_map(map);
   } else if (elected()) {
     for (int stage = warp - 1; stage < STAGES; stage += 4 * CONSUMERS + 3) Ring::init(stage);  // lanes would take turns
-    if (RAGGED && warp == 4 * CONSUMERS + 3) Queue::init();
+    if (RAGGED && warp == 4 * CONSUMERS + 3) Queue::init(), Tickets::init();
   }
   __syncthreads();
   if (CLUSTER > 1) sync_cluster();

@@ -65,6 +65,13 @@ DEVICE void arrive_in_block(u32 barrier, u32 rank) {
                ::"r"(shared_address(barrier)), "r"(rank) : "memory");
 }
 
+// The word's four bytes count on that block's barrier.
+DEVICE void send_to_block(u32 to, u32 barrier, u32 rank, u32 word) {
+  asm volatile("{.reg .b32 t, b; mapa.shared::cluster.u32 t, %0, %2; mapa.shared::cluster.u32 b, %1, %2;"
+               "st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [t], %3, [b];}"
+               ::"r"(shared_address(to)), "r"(shared_address(barrier)), "r"(rank), "r"(word) : "memory");
+}
+
 // Flags between blocks.
 
 DEVICE void store_release(u64* to, u64 value) { asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory"); }

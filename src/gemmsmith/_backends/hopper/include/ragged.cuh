@@ -1,6 +1,7 @@
 // Jobs that depend on offsets in device memory. One warp finds them, and hands them to the others through a queue.
 #pragma once
 #include "pipeline.cuh"
+#include "tickets.cuh"
 
 struct alignas(16) Job {
   Tile tile;
@@ -60,12 +61,13 @@ struct Groups {
   }
 };
 
-// Jobs are numbered group by group, and dealt to the clusters in turn. Both blocks of a cluster find the same ones.
+// Jobs are numbered group by group. Both blocks of a cluster find the same ones.
 DEVICE void deal_jobs(const auto& p, int lane) {
   const Shape& shape = p.shape;
   Queue queue;
-  u32 index = blockIdx.x / CLUSTER;  // counted from the first of these groups
   await_previous_kernel();
+  Tickets tickets(p.tensors[WORKSPACE], lane);
+  u32 index = blockIdx.x / CLUSTER, before = 0;  // the jobs of earlier groups
   for (Groups groups; groups.advance(p, lane);) {
     constexpr u32 HEIGHT = BLOCK_M * CLUSTER_M;
     const u32 down = RAGGED_ROWS ? (groups.end - groups.start + HEIGHT - 1) / HEIGHT : groups.first + lane < shape.groups ? shape.down : 0;
@@ -74,17 +76,23 @@ DEVICE void deal_jobs(const auto& p, int lane) {
     for (int back = 1; back < 32; back *= 2)
       if (const u32 earlier = __shfl_sync(~0u, jobs, max(lane - back, 0)); lane >= back) jobs += earlier;
 
-    for (int owner; (owner = __popc(__ballot_sync(~0u, jobs <= index))) < 32; index += gridDim.x / CLUSTER) {
+    jobs += before;
+    for (int owner; (owner = __popc(__ballot_sync(~0u, jobs <= index))) < 32; index = tickets.draw()) {
       const int start = __shfl_sync(~0u, groups.start, owner), end = __shfl_sync(~0u, groups.end, owner);
       const u32 own_down = __shfl_sync(~0u, down, owner), within = index - __shfl_sync(~0u, jobs, owner) + own_down * shape.across;
       Tile tile = place_tile(shape, within, own_down, blockIdx.x % CLUSTER, [](u32 rest, u32 height) { return rest / height; });
       tile.batch = groups.first + owner < shape.groups ? groups.first + owner : -1;
       if (RAGGED_ROWS) tile.row += start, tile.end = end;
+      if (RAGGED_ROWS && CLUSTER_M == 2) {  // the two blocks share a group's last rows evenly
+        const int rank = blockIdx.x % 2, top = tile.row - rank * BLOCK_M, half = min(u32(end - top + 127) / 128 * 64, u32(BLOCK_M));
+        tile.row = top + rank * half, tile.end = min(tile.row + half, end);
+      }
       queue.put({tile, {end, !RAGGED_ROWS ? end - start : tile.batch < 0 ? 0 : shape.terms}});
     }
-    index -= __shfl_sync(~0u, jobs, 31);
+    before = __shfl_sync(~0u, jobs, 31);
   }
   queue.put({{}, {0, -1}});
+  tickets.leave();
 }
 
 template <bool ByWarp>

@@ -36,8 +36,7 @@ struct Shares {
   DEVICE Four& four(u32 share, int i) const { return reinterpret_cast<Four*>(flag(share, 16))[i * 32 + lane]; }
   DEVICE bool is_inside(int i) const { return rows_left > i / SLAB_FOURS * 64; }
 
-  // The workspace is never zeroed. A raised flag holds 63 bits that no data does, and an answer. The last block lowers it.
-  DEVICE static u64 mark(const u64* flag) { return 0x9e37'79b9'7f4a'7c14 ^ reinterpret_cast<u64>(flag); }
+  // A flag's last bit is an answer.
   DEVICE static bool is_raised(const u64* flag) { return (load_acquire(flag) ^ mark(flag)) < 2; }
 
   // Of up to 64 shares. All lanes get one answer, which keeps the warp in step and its main loop in uniform registers.

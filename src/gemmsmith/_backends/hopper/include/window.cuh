@@ -30,6 +30,9 @@ DEVICE void await(auto is_ready) {
 
 DEVICE void await_barrier(u32 barrier, u32 parity) { await([&] { return try_barrier(barrier, parity); }); }
 
+// The workspace is never zeroed. A raised flag holds 63 bits that no data does, and its last reader lowers it.
+DEVICE u64 mark(const u64* flag) { return 0x9e37'79b9'7f4a'7c14 ^ reinterpret_cast<u64>(flag); }
+
 struct Thread {
   int warp, lane;  // among the consumers
   u32 store_slot = 0;
