@@ -2,9 +2,11 @@
 
     scripts/python scripts/cost_model.py sweep times.json    on an H100: times many configs of random products
     scripts/python scripts/cost_model.py fit times.json      anywhere, with SciPy: prints the constants that fit best
+    scripts/python scripts/cost_model.py learn times.json    anywhere: writes the weights of `correction.py`
     scripts/python scripts/cost_model.py check               on an H100: tunes products, and compares the untuned choice
 
 Products are layers of public models, with random row counts. Fit and check with different seeds.
+After any change to the constants, learn again. `h100_times.json`, beside this file, holds a sweep with seed 1.
 """
 
 import argparse
@@ -27,7 +29,7 @@ import numpy as np
 import torch
 
 from gemmsmith import _timing
-from gemmsmith._backends.hopper import choose, cost, nvrtc, rank
+from gemmsmith._backends.hopper import choose, correction, cost, nvrtc, rank
 from gemmsmith._backends.hopper.config import Config
 from gemmsmith._backends.hopper.staging import stagings
 from gemmsmith._call import traced, work_of
@@ -50,7 +52,8 @@ MODELS = [
 ]
 EPILOGUES = ("none",) * 12 + ("swiglu", "gelu_tanh", "residual")
 MOST_TERMS = 3e11  # about a millisecond
-SLOWEST = 1.4  # times the best estimate
+NETWORKS, WIDTH, STEPS = 3, 20, 700
+PARTS = 5  # of the products, each held out in turn
 
 
 class Product(NamedTuple):
@@ -101,7 +104,7 @@ def worth_timing(task, count):
     found = ranking.space.estimate(ranking.sizes)
     times, near = found.nanoseconds, {}
     for row, column in zip(*np.unravel_index(np.argsort(times, axis=None), times.shape), strict=True):
-        if times[row, column] > SLOWEST * times.min() or len(near) == 8 * count:
+        if times[row, column] > correction.NEAR * times.min() or len(near) == 8 * count:
             break
         near[ranking._candidate(row, found, row, column).config] = None
     best, others = list(near)[:count], list(near)[count:]
@@ -194,17 +197,25 @@ def timings(rows):
     return [Timings(*group) for group in by_demand.items()]
 
 
-def report(name, some):
-    regrets = [regret for one in some for regret in one.regrets()]
+def regrets_of(some):
+    return [regret for one in some for regret in one.regrets()]
+
+
+def report(name, regrets):
     print(f"# {name}: the best estimate is {statistics.mean(regrets):.1%} off, and {max(regrets):.1%} at worst")
+
+
+def loaded(files):
+    nvrtc.version = lambda: None  # nothing needs compiling
+    rank.corrected = lambda found, *_: found
+    rows = [row for file in files for row in json.loads(Path(file).read_text())]
+    return [(prepare(Product(*product).work(), H100).task, timed) for product, timed in rows]
 
 
 def fit(options):
     from scipy.optimize import least_squares
 
-    nvrtc.version = lambda: None  # nothing needs compiling
-    rows = [row for file in options.files for row in json.loads(Path(file).read_text())]
-    rows = [(prepare(Product(*product).work(), H100).task, timed) for product, timed in rows]
+    rows = loaded(options.files)
     fitted_part = Path(cost.__file__).read_text().partition("# Not fitted")[0]
     names = re.findall(r"^([A-Z_]+) = [\d.]+", fitted_part, re.MULTILINE)
     start = np.log([getattr(cost, name) for name in names])
@@ -216,13 +227,60 @@ def fit(options):
     def solve(some):
         residuals(some, least_squares(functools.partial(residuals, some), start, max_nfev=40).x)
 
-    report("before", timings(rows))
+    report("before", regrets_of(timings(rows)))
     solve(timings([row for place, row in enumerate(rows) if place % 4]))
-    report("a quarter held out", timings(rows[::4]))
+    report("a quarter held out", regrets_of(timings(rows[::4])))
     solve(everything := timings(rows))
-    report("fitted to all", everything)
+    report("fitted to all", regrets_of(everything))
     for name in names:
         print(f"{name} = {float(f'{getattr(cost, name):.3g}')}")
+
+
+def learn(options):
+    each = [Timings(task.demand, [(task, timed)]) for task, timed in loaded(options.files)]
+    columns = []
+    for case, one in enumerate(each):
+        found, usual = one.estimate(), np.nonzero(one.has_usual_band[:, None])
+        inputs = correction.features(found, one.kernels, one.demand, one.sizes, one.splits, usual)
+        estimates = np.log(found.nanoseconds[usual])
+        columns.append((inputs, estimates, one.logs[usual[0]], one.losses[usual[0]], np.full(len(inputs), case)))
+    inputs, estimates, logs, losses, cases = (
+        torch.tensor(np.concatenate(column)) for column in zip(*columns, strict=True)
+    )
+    mean, deviation = inputs.mean(0), inputs.std(0)
+    scaled, errors, weights = (x.float() for x in ((inputs - mean) / deviation, logs - estimates, 1 / (1 + 8 * losses)))
+
+    def trained(rows):
+        """Several networks, whose mean is one wider network. Their loss is that of `Timings.residuals`."""
+        x, wanted, weight, case = scaled[rows], errors[rows, None], weights[rows, None], cases[rows]
+        torch.manual_seed(0)
+        shapes = (x.shape[1], NETWORKS * WIDTH), (NETWORKS * WIDTH,), (NETWORKS, WIDTH)
+        first, bias, second = parameters = [(0.15 * torch.randn(shape)).requires_grad_() for shape in shapes]
+        optimizer = torch.optim.Adam(parameters, 0.01)
+        schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
+
+        def by_case(values):
+            return values.new_zeros(len(each), values.shape[1]).index_add(0, case, values)[case]
+
+        for _ in range(STEPS):
+            error = 0.1 * ((x @ first + bias).tanh().view(-1, NETWORKS, WIDTH) * second).sum(2) - wanted
+            error = error - 0.85 * by_case(weight * error) / by_case(weight)
+            loss = (weight * error**2).mean(0).sum() + 1e-5 * (first.square().sum() + second.square().sum())
+            optimizer.zero_grad(), loss.backward(), optimizer.step(), schedule.step()
+        first = first.detach().double() / deviation[:, None]
+        return first, bias.detach() - mean @ first, 0.1 / NETWORKS * second.detach().double().flatten()
+
+    held_out = estimates.clone()
+    for part in range(PARTS):
+        first, bias, second = trained(cases % PARTS != part)
+        held_out += (cases % PARTS == part) * ((inputs @ first + bias).tanh() @ second)
+    for name, guess in (("uncorrected", estimates), ("held out", held_out)):
+        report(name, [losses[cases == case][guess[cases == case].argmin()].expm1().item() for case in range(len(each))])
+    found = zip(
+        ("least", "most", "first", "bias", "second"), (*inputs.aminmax(dim=0), *trained(cases >= 0)), strict=True
+    )
+    lines = [f'"{name}": {json.dumps(values.numpy().round(6).tolist())}' for name, values in found]
+    Path(correction.__file__).with_suffix(".json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 def check(options):
@@ -246,12 +304,13 @@ def check(options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(required=True)
-    parsers = {run: commands.add_parser(run.__name__) for run in (sweep, fit, check)}
+    parsers = {run: commands.add_parser(run.__name__) for run in (sweep, fit, learn, check)}
     for run, count, seed in ((sweep, 200, 1), (check, 40, 0)):
         parsers[run].add_argument("--count", type=int, default=count, help="of products")
         parsers[run].add_argument("--seed", type=int, default=seed)
     parsers[sweep].add_argument("file")
-    parsers[fit].add_argument("files", nargs="+")
+    for run in (fit, learn):
+        parsers[run].add_argument("files", nargs="+")
     parsers[check].add_argument("--cold", type=int, default=40, help="how many products start from an empty cache")
     for run, one in parsers.items():
         one.set_defaults(run=run)

@@ -21,7 +21,7 @@ SHOWN_OPS = 4
 _UNSEEN = ("reshape", "expand", "permute", "clone", "detach", "alias")
 _OF_RAGGED_ROWS = ("group_ids", "index", "ge", "full", "where")  # in every such epilogue, so they would name none
 # These choose a kernel, or run it, and a tuned config is as good after they change.
-_NOT_SOURCE = ("choose", "compiler", "cost", "describe", "launch", "nvrtc", "rank")
+_NOT_SOURCE = ("choose", "compiler", "correction", "cost", "describe", "launch", "nvrtc", "rank")
 _COMMENT_LINE = re.compile(r"\s*(//|# |$)")
 
 

@@ -140,6 +140,8 @@ class Estimates(NamedTuple):
     band: Array
     tiles: Array
     waves: Array
+    down: Array  # in clusters
+    across: Array
     bounds: dict[str, Array]  # the time that each resource would take by itself
 
 
@@ -198,7 +200,7 @@ def estimate(k: Kernels, demand: Demand, sizes: Sizes, split_k: Array, split_all
         "the epilogue": (whole + last) * where(k.pingpong, contended, alone),
         "device memory": memory,
     }
-    return Estimates(total, splits, band, count * cluster, whole + last, bounds)
+    return Estimates(total, splits, band, count * cluster, whole + last, down, across, bounds)
 
 
 def _blend(*costs: Array | float, sharpness: float | None = None) -> Array:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gemmsmith._backends.hopper.config import CHOICES, MAX_STAGES, Config, conflict
+from gemmsmith._backends.hopper.correction import corrected
 from gemmsmith._backends.hopper.cost import Estimates, Kernels, Sizes, estimate
 from gemmsmith._backends.hopper.demand import Demand
 from gemmsmith._backends.hopper.schedule import schedule
@@ -24,9 +25,10 @@ Pinned = tuple[tuple[str, Any], ...]
 SPLITS = (1, 2, 3, 4, 6, 8, 16, 64)  # each is cut to what fills the device
 HELPED_STAGES = 4  # with more, the shares of a long sum end far apart
 EPILOGUE_BYTES = 64 << 10  # of shared memory: a tile that leaves this much fits with one row's buffers or with many's
-# A menu is made for these row counts, with these weights.
-LADDER = {16: 3, 64: 3, 128: 2, 192: 1, 256: 2, 384: 1, 512: 1, 768: 1, 1024: 2, 1536: 1, 2560: 1, 4096: 1, 16384: 1}
-MENU_SIZE = 6
+# A menu is made for these row counts, with these weights. Each of the large ones fills its waves in another way.
+LADDER = {16: 3, 64: 3, 128: 3, 192: 1, 256: 2, 12000: 2}
+LADDER |= dict.fromkeys((320, 448, 560, 640, 832, 960, 1152, 1344, 1600, 1920, 2304, 2816, 3456, 5000), 1)
+MENU_SIZE = 7
 WORTH_A_KERNEL = 1.01
 # A multiple of this is a training batch, likely to recur. It gets the best of all kernels if it is a power of two, or
 # if that is worth leaving the menu for.
@@ -55,7 +57,8 @@ class Space(NamedTuple):
 
     def estimate(self, sizes: Sizes, rows: Sequence[int] | None = None) -> Estimates:
         kernels = self.kernels if rows is None else self.kernels.some(rows)
-        return estimate(kernels, self.demand, sizes, np.array(self.splits, dtype=float), self.split_all)
+        fields = kernels, self.demand, sizes, np.array(self.splits, dtype=float)
+        return corrected(estimate(*fields, self.split_all), *fields)
 
 
 class Ranking:

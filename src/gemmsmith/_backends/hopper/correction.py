@@ -1,0 +1,63 @@
+"""Corrects the cost model's estimates by a small network, for what its formulas miss.
+
+They err most in single waves, where a time depends on which blocks ask L2 for the same lines. The weights, in
+`correction.json`, are written by `scripts/cost_model.py learn`, and hold only for the present constants of `cost.py`.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+from importlib import resources
+
+import numpy as np
+from numpy import log, minimum
+
+from gemmsmith._backends.hopper.cost import Array, Estimates, Kernels, Sizes
+from gemmsmith._backends.hopper.demand import Demand
+
+NEAR, NEAREST = 1.4, 288  # times the best estimate, and places after it: the network has seen no worse config
+MOST = 0.25  # of a correction, in logarithms
+
+
+def corrected(found: Estimates, k: Kernels, demand: Demand, sizes: Sizes, split_k: Array) -> Estimates:
+    # It has seen dense products with light epilogues, and nothing else.
+    if demand.ragged or demand.folds or demand.read_bytes + demand.written_bytes > 4 or sizes.batches > 1:
+        return found
+    times = found.nanoseconds.copy()
+    times[:, 1:][times[:, 1:] == times[:, :-1]] = np.inf  # splits that are cut to the same number
+    limit = np.partition(times, last := min(NEAREST, times.size - 1), axis=None)[last]
+    near = np.nonzero(times <= min(limit, NEAR * times.min()))
+    least, most, first, bias, second = _weights()
+    inputs = features(found, k, demand, sizes, split_k, near).clip(least, most)
+    logs = np.full_like(found.nanoseconds, MOST)
+    logs[near] = (np.tanh(inputs @ first + bias) @ second).clip(-MOST, MOST)
+    return found._replace(nanoseconds=found.nanoseconds * np.exp(logs))
+
+
+def features(
+    found: Estimates, k: Kernels, demand: Demand, sizes: Sizes, split_k: Array, places: tuple[np.ndarray, ...]
+) -> Array:
+    """A row for each of these places among the estimates."""
+
+    def at(values: Array | float) -> Array:
+        return np.broadcast_to(values, found.nanoseconds.shape)[places]
+
+    total, splits, waves = at(found.nanoseconds), at(found.splits), at(found.waves)
+    down, across = at(found.down), at(found.across)
+    tiles_down = at(sizes.m / k.block_m)
+    columns = [
+        *map(at, (k.block_m, k.block_n, k.pingpong, k.cluster_m, k.cluster_n, split_k > 1)),
+        *map(log, (at(k.stages), at(k.step_groups), total, splits, waves, down, across, at(sizes.depth) / splits)),
+        *(waves == 1, minimum(at(found.tiles / sizes.multiprocessors) * splits, 1)),
+        *(minimum(tiles_down, 1), at(k.cluster_m) - np.ceil(tiles_down) / down),
+        *map(at, (not demand.a_k_major, (not demand.b_k_major) * 64 / k.b_box)),
+        *(at(bound) / total for bound in found.bounds.values()),
+    ]
+    return np.stack(columns, axis=1, dtype=float)
+
+
+@functools.cache
+def _weights() -> tuple[Array, ...]:
+    stored = json.loads((resources.files(__package__) / "correction.json").read_bytes())
+    return tuple(np.array(stored[name]) for name in ("least", "most", "first", "bias", "second"))
