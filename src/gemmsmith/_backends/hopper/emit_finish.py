@@ -68,7 +68,8 @@ def _piece(piece: Piece, task: Task, buffers: dict[int, Buffer], addresses: Addr
         if isinstance(source, Number):
             return arguments.number(source)
         if isinstance(source, Load):
-            return f"widen(*({addresses.row(source.node, source.address, source.lookup, source.groups)}{along(source.address)}))"
+            row = addresses.row(source.node, source.address, source.lookup, source.groups)
+            return f"widen(*({row}{along(source.address)}))"
         assert isinstance(source, Reduced)
         buffer, key = buffers[source.node], ravel(source.position, task.plan.program.nodes[source.node].shape)
         element = STORAGE[buffer.dtype]
