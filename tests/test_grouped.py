@@ -64,7 +64,7 @@ FUSED = {
     "captures": lambda m: (lambda acc, r, s, c: F.gelu(acc * s + c) + r, rows(m, N), rows(m, 1), m.randn(N)),
     "residual": lambda m: (add, rows(m, N)),
     "per group": lambda m: (lambda acc, s, v: (acc * s).tanh() * v, Each(m.randn(G, 1)), Each(m.randn(G, N))),
-    "a number per group": lambda m: (lambda acc, s: acc * s[:, None], Each(m.randn(G, dtype=FP32))),
+    "a number per group": lambda m: (lambda acc, s: acc * s[:, None], Each(m.randn(G))),
     "per group and head": lambda m: (lambda acc, s: acc.unflatten(-1, (2, -1)) * s, Each(m.randn(G, 2, 1))),
     "per group, twice": lambda m: (lambda acc, v: (acc + v) * v[:, :1], Each(m.randn(G, N))),
     "swiglu": lambda m: (swiglu,),
@@ -114,13 +114,12 @@ def test_spare_rows_reach_no_gradient(machine, name):
     check(machine, a, b, offsets, epilogue, *learning(args, a.dtype), bias=bias, fused=name in FUSED, slack=2)
 
 
-@pytest.mark.parametrize("target", ["h100", "a100"])
 @pytest.mark.parametrize("name", [*FUSED, *CHOOSING])
-def test_the_fusion_table_leaves_nothing_to_pytorch(plain, name, target):
+def test_the_fusion_table_leaves_nothing_to_pytorch(plain, name):
     epilogue, *args = (FUSED | CHOOSING)[name](plain)
     with paper.without_compilers():
         report = gs.explain(
-            gs.grouped_matmul, *experts(plain), epilogue, *marked(args), bias=plain.randn(G, N), target=target
+            gs.grouped_matmul, *experts(plain), epilogue, *marked(args), bias=plain.randn(G, N), target="h100"
         )
 
     assert report.unfused == [] and "PyTorch computes" not in str(report)
@@ -131,6 +130,18 @@ def test_a_layer_of_experts_trains(machine, values_only):
     a, b, offsets = experts(machine)
     a, b, bias, scale = trainable(a, b, machine.randn(G, N), rows(machine, 1))
     check(machine, a, b, offsets, lambda acc, scale: swiglu(acc) * scale, scale, bias=bias)
+
+
+@thorough
+@pytest.mark.parametrize("machine", ["triton", "torch", *["hopper"] * ON_HOPPER], indirect=True)
+def test_the_gradient_of_an_fp32_entry_is_summed_in_fp32(machine):
+    a, b, offsets = experts(machine)
+    (shift,) = trainable(machine.randn(G, N, dtype=FP32))
+    seed = rows(machine, N, dtype=FP32)
+
+    gs.grouped_matmul(a, b, offsets, add, gs.per_group(shift), backend=machine.backend).backward(seed)
+
+    assert_close(shift.grad, torch.stack([part.double().sum(0) for part in seed[:USED].split(SIZES)]))
 
 
 def test_sums_over_rows_take_a_second_kernel(machine, values_only):

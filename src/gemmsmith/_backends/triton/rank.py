@@ -59,6 +59,8 @@ def _tiles(task: Task) -> dict[tuple[int, int], float]:
     usual = TILES if task.on_tensor_cores else PLAIN_TILES
     if task.batch_invariant:  # a small tile takes other instructions, which need not round alike
         usual = {tile: efficiency for tile, efficiency in usual.items() if tile[0] >= 64}
+    if task.problem.has_ragged_rows and task.strips > 1 and task.target.capability and not task.has_copy_engine:
+        usual = {tile: efficiency for tile, efficiency in usual.items() if tile != (128, 256)}  # it would spill
     least = task.strips * task.least_slots
     found: dict[tuple[int, int], float] = {}
     for (block_m, block_n), efficiency in reversed(usual.items()):
