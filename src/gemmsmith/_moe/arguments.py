@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +34,7 @@ def narrowed(given: Sequence[Any]) -> tuple[Tensors, Any]:
 
 
 def check(tensors: Tensors, activation: Any, given: Mapping[str, Any]) -> Options:
+    """Returns the options but for `out`, which a cached layer must not keep alive."""
     options = options_of("moe", given, "activation, bias_in, bias_out")
     if options.out_dtype not in (None, *FLOATS):
         raise TypeError(f"out_dtype={options.out_dtype} is not one of {', '.join(map(str, FLOATS))}.")
@@ -40,7 +42,7 @@ def check(tensors: Tensors, activation: Any, given: Mapping[str, Any]) -> Option
         raise TypeError(f"activation must be a function, not a value of type {type(activation).__name__}.")
     _check_types(tensors)
     _check_shapes(tensors)
-    return options
+    return replace(options, out=None)
 
 
 def _check_types(tensors: Tensors) -> None:

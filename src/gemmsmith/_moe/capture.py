@@ -42,9 +42,10 @@ def _body(tensors: Tensors, activation: Any, options: dict[str, Any]) -> tuple[T
     present = tuple(t for t in tensors if t is not None)
     z = _start(ops.name_of(tensors), present, None, options)
     hidden = activation(z)
+    if isinstance(hidden, Tensor):
+        _end(hidden.clone())
     if not isinstance(hidden, Tensor) or hidden.shape != (z.shape[0], tensors.w_out.shape[2]):
         _dynamo.graph_break(msg="gemmsmith: the activation must return one tensor, as wide as w_out's last axis.")
-    _end(hidden.clone())
     return (composed.layer(tensors, activation, (), options),)
 
 

@@ -82,7 +82,7 @@ def emit(body: Body, tensors: Tensors, captured: list[Tensor], sizes: list[Any],
     }
     on_host = bool(floats or found.first.constants or any(t.device != tensors.x.device for t in captured))
     text, inputs = json.dumps(fields), [*present, *captured, *map(as_tensor, floats)]
-    if trains:
+    if trains and any(t.requires_grad for t in present):
         return _Trained.apply((text, sizes, on_host), *inputs)  # type: ignore[no-any-return]
     with torch.no_grad():
         return _forward_op(text, inputs, sizes, random=False, on_host=on_host)[0]

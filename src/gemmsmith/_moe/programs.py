@@ -14,7 +14,7 @@ from gemmsmith._epilogue.builder import Builder, Origin, Shape, mapped
 from gemmsmith._epilogue.by_group import ByGroup
 from gemmsmith._epilogue.trace import NeedsValues, trace
 from gemmsmith._errors import EpilogueError
-from gemmsmith._ir import Joint, Number, Program, Ref, Trace
+from gemmsmith._ir import ACC, Joint, Number, Program, Ref, Trace
 from gemmsmith._moe.arguments import Tensors, checked_hidden
 from gemmsmith._torch import no_autocast, schema
 
@@ -66,14 +66,14 @@ def activation_of(
         return Activation(_traced(found))
     if is_random(found.program):
         raise Unfit("it is random, so it cannot be computed again")
-    if any(tensor.requires_grad for tensor in captured):
-        raise Unfit("it has parameters of its own")
     try:
         backward = trace(hidden, (), captured, *product, acc_gradient=True)
     except EpilogueError as error:
         raise Unfit("its backward cannot be traced") from error
     if (joint := backward.joint) is None or not joint.targets:
         raise Unfit(f"its backward cannot be traced ({backward.obstacle or 'it passes on no gradient'})")
+    if joint.targets != (ACC,):
+        raise Unfit("it has parameters of its own")
     return Activation(_traced(found), _from_z(joint), backward.joint_numbers, _traced(backward).constants)
 
 
