@@ -12,6 +12,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import fresh
 import pytest
 
 from gemmsmith import _cache
@@ -188,7 +189,7 @@ def test_a_missing_compiler_says_how_to_install_it(monkeypatch):
 
 @needs_nvrtc
 def test_eight_processes_compile_into_one_empty_folder(folder):
-    done = python(f"""
+    printed = fresh.run(f"""
 import hashlib, multiprocessing
 from gemmsmith._backends.hopper import nvrtc
 
@@ -203,9 +204,8 @@ with fork.Pool(8) as pool:
     print(*pool.map(build, range(8), chunksize=1))
 """)
 
-    assert done.returncode == 0, done.stderr
     assert len(list(folder.iterdir())) == 1
-    assert done.stdout.split() == [hashlib.sha256(repr(nvrtc.build(KERNEL)).encode()).hexdigest()] * 8
+    assert printed.split() == [hashlib.sha256(repr(nvrtc.build(KERNEL)).encode()).hexdigest()] * 8
 
 
 @needs_nvrtc

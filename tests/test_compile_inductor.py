@@ -5,6 +5,7 @@ import subprocess
 import sys
 from unittest import mock
 
+import fresh
 import pytest
 import torch
 from test_compile import EPILOGUES, assert_same, assert_trains_alike, compiled, results_and_gradients, swiglu, trained
@@ -59,6 +60,8 @@ def test_reduce_overhead_replays_the_kernels_from_a_cuda_graph(real_card):
 def test_a_cached_graph_runs_in_a_new_process(tmp_path):
     script = tmp_path / "script.py"
     script.write_text("""
+import gc
+gc.disable()  # it would take a third of the imports' time
 import torch, gemmsmith as gs
 from torch._dynamo.utils import counters
 
@@ -69,7 +72,8 @@ x, w = torch.randn(2, 8, 8).unbind()
 assert torch.equal(torch.compile(layer, fullgraph=True)(x, w), layer(x, w))
 print(counters["inductor"]["fxgraph_cache_hit"])
 """)
-    runs = [subprocess.run([sys.executable, script], capture_output=True, text=True) for _ in range(2)]
+    fresh.run(script)
 
-    assert [run.returncode for run in runs] == [0, 0], [run.stderr for run in runs]
-    assert runs[1].stdout.strip() == "1"
+    second = subprocess.run([sys.executable, script], capture_output=True, text=True)  # with a hash seed of its own
+
+    assert (second.returncode, second.stdout.strip()) == (0, "1"), second.stderr

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import fresh
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -68,14 +69,14 @@ def test_an_installed_copy_is_whole_and_explains_a_kernel(source, checkout, tmp_
     # The environment has gemmsmith too. The mark shows that this copy ran, and read its own headers.
     for header in site.rglob("*.cuh"):
         header.write_text(header.read_text() + "// from the installed copy\n")
-    command = (sys.executable, site / "bin" / "gemmsmith", "explain", "512x512x512", "-e", "swiglu", "--source")
-    kernel = run(*command, cwd=tmp_path, PYTHONPATH=os.pathsep.join([str(site), os.environ.get("PYTHONPATH", "")]))
+    command = (site / "bin" / "gemmsmith", "explain", "512x512x512", "-e", "swiglu", "--source")
+    kernel = fresh.run(*command, first_on_path=[site])
     assert "wgmma" in kernel and "// from the installed copy" in kernel
 
 
 @pytest.mark.parametrize("example", sorted(ROOT.glob("examples/*.py")), ids=lambda path: path.name)
-def test_an_example_runs_and_passes_its_own_checks(example, tmp_path):
-    assert run(sys.executable, example, cwd=tmp_path)
+def test_an_example_runs_and_passes_its_own_checks(example):
+    assert fresh.run(example)
 
 
 def test_the_scripts_can_use_an_existing_environment(tmp_path):

@@ -2,11 +2,10 @@
 
 import collections
 import gc
-import subprocess
-import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import fresh
 import pytest
 import torch
 import torch.nn.functional as F
@@ -431,4 +430,4 @@ def epilogue(acc):
 trace(epilogue, (), [w], (4, 8), torch.bfloat16, torch.device("cpu"))
 print([name for name in ("sympy", "torch._dynamo", "torch._inductor") if name in sys.modules])
 """
-    assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout == "[]\n"
+    assert fresh.run(script) == "[]\n"
