@@ -36,7 +36,7 @@ INTERPRETED = (
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--interpret-all", action="store_true", help="with no GPU, run every Triton test in its interpreter"
+        "--interpret-all", action="store_true", help="with no GPU, interpret, emulate and compile every test's kernels"
     )
     parser.addoption(
         "--backend",
@@ -47,7 +47,11 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "backend(name): the test is tied to this back end, whatever its fixtures")
-    config.addinivalue_line("markers", "thorough: its kernels run only on a GPU, or with --interpret-all")
+    config.addinivalue_line(
+        "markers",
+        "thorough(argument=[values], ...): its kernels run only on a GPU, or with --interpret-all. "
+        "With arguments, that holds for the cases that have one of the values for each",
+    )
     os.environ["GEMMSMITH_WATCHDOG"] = "1"
     torch.set_num_threads(1)
     if not hasattr(config, "workerinput") and "GEMMSMITH_CACHE_DIR" not in os.environ:  # workers inherit it
@@ -85,9 +89,11 @@ def pytest_collection_modifyitems(config, items):
             return backend_of(item, chosen) != chosen
         if torch.cuda.is_available() or config.getoption("--interpret-all"):
             return False
-        backend = item.callspec.params.get("machine") if hasattr(item, "callspec") else None
-        if item.get_closest_marker("thorough"):
-            return backend != "torch"
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        backend = params.get("machine")
+        for marker in item.iter_markers("thorough"):
+            if all(params[name] in values for name, values in marker.kwargs.items()):
+                return backend != "torch"
         return backend == "triton" and not any(part in item.name for part in INTERPRETED)
 
     config.hook.pytest_deselected(items=list(filter(is_left_out, items)))
@@ -122,9 +128,10 @@ def hopper():
 
 
 @pytest.fixture
-def values_only(monkeypatch):
-    """For tests of what kernels compute: the emulator builds its own binary, so NVRTC's would go unused."""
-    if not ON_HOPPER:
+def values_only(request, monkeypatch):
+    """For tests of what kernels compute. The emulator builds its own binary, so NVRTC and its report wait for a GPU."""
+    if not ON_HOPPER and not request.config.getoption("--interpret-all"):
+        monkeypatch.setattr(Machine, "compiles", False)
         monkeypatch.setattr(choose, "_compiled", lambda source, task: choose.Kernel(source, None))
 
 

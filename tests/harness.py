@@ -41,6 +41,8 @@ def assert_close(got, want, noise=2e-5):
 class Machine(contextlib.ExitStack):
     """A back end, and the device on which it runs."""
 
+    compiles = True  # but see the fixture `values_only`
+
     def __init__(self, backend, card="b200", multiprocessors=4):
         """`card` is the one that Triton's interpreter stands in for, where there is no GPU."""
         super().__init__()
@@ -97,7 +99,7 @@ class Machine(contextlib.ExitStack):
         assert [t.dtype for t in tree_leaves(result)] == [t.dtype for t in typed]
         for got, expected in zip(tree_leaves(result), want, strict=True):
             assert_close(got, expected)
-        if self.backend == "hopper":
+        if self.backend == "hopper" and self.compiles:
             assert_compiles_cleanly(gs.explain(op, a, b, epilogue, *args, bias=bias, **options))
         return result
 

@@ -1,13 +1,12 @@
 """A product works with the rest of autograd: the user's own functions, hooks, modes and second derivatives."""
 
 import gc
-import subprocess
-import sys
 import warnings
 import weakref
 from functools import partial
 from unittest import mock
 
+import fresh
 import pytest
 import torch
 import torch.nn.functional as F
@@ -93,6 +92,7 @@ UNTRACEABLE = {
 
 @pytest.mark.filterwarnings("ignore::gemmsmith.RetraceWarning")
 @pytest.mark.parametrize("name", OWN | UNTRACEABLE)
+@pytest.mark.usefixtures("values_only")
 def test_the_users_own_gradient_is_respected(plain, name):
     x, w, scale = trainable(*plain.operands(9, 16, 8, FP32), plain.randn(16, dtype=FP32))
     for _ in range(2):
@@ -292,6 +292,7 @@ def test_a_repeated_step_is_not_traced_or_planned_again(plain):
         torch.testing.assert_close(gradients_of(function, tensors), first, rtol=0, atol=0)
 
 
+@pytest.mark.usefixtures("values_only")
 def test_a_new_number_compiles_no_new_backward(plain):
     x, w = trainable(*plain.operands(M, N, K))
     sources = set()
@@ -324,8 +325,7 @@ def epilogue(acc):
 gs.linear(x, w, epilogue, bias=b).sum().backward()
 assert not {"sympy", "torch._dynamo"} & set(sys.modules)
 """
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    fresh.run(code)
 
 
 @pytest.mark.parametrize("warm", [True, False])
@@ -353,6 +353,7 @@ def negated(tensor):
 
 
 @pytest.mark.parametrize("which", range(5))
+@pytest.mark.usefixtures("values_only")
 def test_tensors_with_the_negative_bit(card, which):
     tensors = [*card.operands(M, N, K), card.randn(M, N), card.randn(N), card.randn(M, N)]
     expected = card.linear(*tensors[:2], add, tensors[2], bias=tensors[3], out=tensors[4]).clone()
@@ -364,6 +365,7 @@ def test_tensors_with_the_negative_bit(card, which):
         assert torch.equal(out, expected)
 
 
+@pytest.mark.usefixtures("values_only")
 def test_the_negative_bit_with_gradients(card):
     x, w = trainable(*card.operands(M, N, K))
     seed = card.randn(M, N // 2)

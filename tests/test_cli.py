@@ -212,7 +212,9 @@ def test_bench_reports_the_same_figures_in_its_table_json_and_chart(bench, tmp_p
         assert f"({case['speedup']:.2f}x)" in (tmp_path / "out.svg").read_text()
 
 
-def test_bench_on_a_cpu_says_what_it_measured(gemmsmith):
+def test_bench_on_a_cpu_says_what_it_measured(gemmsmith, monkeypatch):
+    monkeypatch.setattr(timing, "ROUNDS", 1)
+
     done = gemmsmith("bench --device cpu --no-compile")
 
     assert done.status == 0 and "This measured gemmsmith's torch back end" in done.out

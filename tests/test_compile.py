@@ -328,6 +328,7 @@ def test_checkpointing_saves_only_the_inputs(plain):
     assert saved_bytes(fast, *inputs) == sum(tensor.nbytes for tensor in inputs)
 
 
+@pytest.mark.usefixtures("values_only")
 def test_the_graphs_hold_our_ops_and_launch_the_eager_kernels(card, monkeypatch):
     def layer(x, w, bias):
         return card.linear(x, w, swiglu, bias=bias)

@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 
 import gemmsmith as gs
-from gemmsmith._backends.hopper import nvrtc
 
-pytestmark = pytest.mark.skipif(not (shutil.which("g++") and nvrtc.version()), reason="needs g++ and NVRTC")
+pytestmark = [pytest.mark.skipif(not shutil.which("g++"), reason="needs g++"), pytest.mark.usefixtures("values_only")]
 
 M, N, K = 200, 304, 200
 COOPERATIVE = {"block_m": 128, "block_n": 64, "pingpong": False, "cluster_m": 1, "cluster_n": 1, "stages": 3}

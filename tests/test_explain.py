@@ -9,7 +9,7 @@ from test_fusion import K, M, N
 
 import gemmsmith as gs
 
-pytestmark = pytest.mark.filterwarnings("error::gemmsmith.RetraceWarning")
+pytestmark = [pytest.mark.filterwarnings("error::gemmsmith.RetraceWarning"), pytest.mark.usefixtures("values_only")]
 
 
 def test_explain_shows_what_is_saved_and_the_backward():

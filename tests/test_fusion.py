@@ -97,23 +97,30 @@ FUSED = {
     "in place": (in_place, (N,)),
     "long chain": (long_chain,),
 }
+# With no GPU, only these also pass through NVRTC. Between them they have every kind of load, step and store.
+COMPILED = (
+    *("bias and gelu", "row scale", "transposed capture", "per sequence", "many captures", "several outputs"),
+    *("chunked gate", "interleaved gate, saved", "gate in blocks", "rope of small heads", "complex rope"),
+    *("interleaved rope of 48 in 128", "three ways", "odd slice", "in place"),
+)
 
 
 @pytest.mark.parametrize("name", FUSED)
-def test_fuses(machine, name):
+def test_fuses(machine, name, request):
+    if name not in COMPILED:
+        request.getfixturevalue("values_only")
     epilogue, *shapes = FUSED[name]
     machine.check(gs.linear, *machine.operands(M, N, K), epilogue, *(machine.randn(*shape) for shape in shapes))
 
 
-@pytest.mark.parametrize(
-    "config",
-    [
-        {"block_m": 128, "block_n": 192, "pingpong": True, "cluster_m": 2},
-        {"block_m": 128, "block_n": 256, "pingpong": False, "cluster_m": 2},
-    ],
-    ids=["pingpong", "cooperative"],
-)
+PINGPONG = {"block_m": 128, "block_n": 192, "pingpong": True, "cluster_m": 2}
+COOPERATIVE = {"block_m": 128, "block_n": 256, "pingpong": False, "cluster_m": 2}
+
+
+@pytest.mark.parametrize("config", [PINGPONG, COOPERATIVE], ids=["pingpong", "cooperative"])
 @pytest.mark.parametrize("name", ["residual", "row scale", "chunked gate, saved", "interleaved gate", "rope"])
+@pytest.mark.thorough(config=[PINGPONG], name=["residual", "rope"])
+@pytest.mark.thorough(config=[COOPERATIVE], name=["row scale", "chunked gate, saved", "interleaved gate"])
 def test_fuses_in_large_tiles(hopper, name, config):
     epilogue, *shapes = FUSED[name]
     args = (hopper.randn(*({M: 4 * M, N: 2 * N}.get(size, size) for size in shape)) for shape in shapes)
@@ -122,6 +129,7 @@ def test_fuses_in_large_tiles(hopper, name, config):
 
 @pytest.mark.parametrize("gate", [swiglu, interleaved_swiglu])
 @pytest.mark.parametrize(("width", "k_major"), [(104, False), (100, False), (101, True), (1, True)])
+@pytest.mark.usefixtures("values_only")
 def test_gates_of_any_width_and_order(card, gate, width, k_major):
     x, w = card.operands(70, 2 * width, 64)
     b = w.T if k_major else w.T.contiguous()
@@ -140,6 +148,7 @@ def test_any_part_of_a_head_may_rotate(machine, head, width, interleaved):
     machine.check(gs.linear, *machine.operands(M, 4 * head, K), epilogue, *tables)
 
 
+@pytest.mark.usefixtures("values_only")
 def test_a_complex_capture_is_read_as_pairs(machine):
     def epilogue(acc, turns):
         pairs = torch.view_as_complex(acc.to(turns.real.dtype).view(M, -1, 32, 2))
@@ -178,6 +187,7 @@ def test_batched_captures(machine):
     )
 
 
+@pytest.mark.usefixtures("values_only")
 def test_a_square_product_keeps_rows_and_columns_apart(machine):
     v = machine.randn(64)
     machine.check(gs.linear, *machine.operands(64, 64, 64), lambda acc, v: acc * v + v[:, None], v)
@@ -204,6 +214,7 @@ def test_outputs_and_captures_of_any_dtype(machine):
     machine.check(gs.linear, machine.integers(M, 8), machine.integers(N, 8), epilogue, mask, counts)
 
 
+@pytest.mark.usefixtures("values_only")
 def test_acc_is_not_rounded_before_the_epilogue(machine):
     x = torch.tensor([[256.0, 1.0]], dtype=torch.bfloat16, device=machine.device)
     w = torch.ones(1, 2, dtype=torch.bfloat16, device=machine.device)
@@ -214,6 +225,7 @@ def test_acc_is_not_rounded_before_the_epilogue(machine):
         assert machine.linear(x, w, lambda acc: acc.cumsum(1) - 256).item() == 1
 
 
+@pytest.mark.usefixtures("values_only")
 def test_a_call_sees_current_values_with_one_kernel(machine):
     x, w = machine.operands(20, 64, 64)
     sources = set()
@@ -224,6 +236,7 @@ def test_a_call_sees_current_values_with_one_kernel(machine):
     assert len(sources) == 1
 
 
+@pytest.mark.usefixtures("values_only")
 def test_a_bias_that_was_also_a_capture(machine):
     x, w = machine.operands(20, 64, 64)
     first, second = machine.randn(64), machine.randn(64)
@@ -231,6 +244,7 @@ def test_a_bias_that_was_also_a_capture(machine):
     machine.check(gs.linear, x, w, torch.mul, first, bias=second)
 
 
+@pytest.mark.usefixtures("values_only")
 def test_a_cpu_scalar_and_a_constant(machine):
     x, w = machine.operands(20, 4, 64)
     for value in (2.0, 3.0):
@@ -249,6 +263,7 @@ UNFUSED = {
 
 
 @pytest.mark.parametrize("name", UNFUSED)
+@pytest.mark.usefixtures("values_only")
 def test_the_rest_runs_in_pytorch_with_one_warning(machine, name):
     x, w = machine.operands(64, 64, 64)
     scale, line = machine.randn(64), UNFUSED[name].__code__.co_firstlineno
@@ -265,10 +280,12 @@ def test_the_rest_runs_in_pytorch_with_one_warning(machine, name):
         machine.linear(x, w, UNFUSED[name], scale)
 
 
+@pytest.mark.usefixtures("values_only")
 def test_shapes_that_depend_on_values(machine):
     machine.check(gs.linear, machine.integers(9, 8), machine.integers(16, 8), lambda acc: acc[acc > 0] * 2, fused=False)
 
 
+@pytest.mark.usefixtures("values_only")
 def test_what_cannot_be_proved_is_traced_again(machine):
     x, w = machine.operands(8, 16, 16)
     scales = iter([2.0, 3.0])

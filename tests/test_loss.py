@@ -1,9 +1,8 @@
 """`linear_cross_entropy` against PyTorch's own loss in float64."""
 
-import subprocess
-import sys
 from unittest import mock
 
+import fresh
 import pytest
 import torch
 import torch.nn.functional as F
@@ -90,7 +89,9 @@ def test_loss_and_gradients_match_pytorch(plain, reduction, options):
 @pytest.mark.parametrize(
     ("dtype", "options"), [(torch.bfloat16, {}), (torch.float16, EVERYTHING)], ids=["bf16", "fp16"]
 )
-def test_the_kernels_take_two_uneven_chunks_of_an_odd_vocabulary(card, dtype, options):
+def test_the_kernels_take_two_uneven_chunks_of_an_odd_vocabulary(card, dtype, options, request):
+    if not options:  # with no GPU, only the fuller epilogues pass through NVRTC
+        request.getfixturevalue("values_only")
     x, weight, target, bias = problem(card, (530,), 331, 64, dtype)
 
     with unwritten_memory_as_nan():
@@ -325,7 +326,7 @@ import sys, torch, gemmsmith as gs
 gs.linear_cross_entropy(torch.ones(4, 8, requires_grad=True), torch.ones(5, 8), torch.arange(4)).backward()
 assert "torch._dynamo" not in sys.modules
 """
-    subprocess.run([sys.executable, "-c", code], check=True)
+    fresh.run(code)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

@@ -6,6 +6,8 @@ from epilogues import add, swiglu
 
 import gemmsmith as gs
 
+pytestmark = pytest.mark.usefixtures("values_only")
+
 
 def test_none_in_a_tuple_is_allocated(machine):
     out = machine.randn(128, 70).T

@@ -34,6 +34,8 @@ each_config = pytest.mark.parametrize("config", CONFIGS, ids=lambda c: "-".join(
 
 @each_config
 @pytest.mark.parametrize("order", ["nt", "tn"])
+@pytest.mark.thorough(order=["nt"], config=CONFIGS[1::2])
+@pytest.mark.thorough(order=["tn"], config=CONFIGS[::2])
 def test_every_config_on_more_and_less_than_a_tile(hopper, config, order):
     for m, n, k in ((776, 584, 200), (8, 16, 520)):
         x, w = hopper.operands(m, n, k)
@@ -43,6 +45,8 @@ def test_every_config_on_more_and_less_than_a_tile(hopper, config, order):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("order", ["nn", "nt", "tn", "tt"])
+@pytest.mark.thorough(machine=["hopper"], order=["nn", "tn"], dtype=[torch.float16])
+@pytest.mark.thorough(machine=["hopper"], order=["nt", "tt"], dtype=[torch.bfloat16])
 def test_operand_orders(machine, order, dtype):
     a, b = machine.randn(200, 136, dtype=dtype), machine.randn(136, 264, dtype=dtype)
     machine.check(gs.matmul, *(transposed(t) if flag == "t" else t for t, flag in zip((a, b), order, strict=True)))
@@ -51,6 +55,7 @@ def test_operand_orders(machine, order, dtype):
 @pytest.mark.parametrize(
     "shape", [(1, 1, 1), (1, 300, 77), (130, 1, 64), (65, 257, 1), (3, 5, 7), (0, 8, 8), (8, 0, 8), (8, 8, 0)], ids=str
 )
+@pytest.mark.usefixtures("values_only")
 def test_awkward_sizes(machine, shape):
     m, n, k = shape
     machine.check(gs.linear, *machine.operands(m, n, k), add, machine.randn(m, n), bias=machine.randn(n))
@@ -72,17 +77,20 @@ def test_awkward_sizes(machine, shape):
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("values_only")
 def test_batches_broadcast_as_in_torch(machine, left, right):
     a, b = machine.randn(*left), machine.randn(*right)
     machine.check(gs.matmul, a, b, add, machine.randn(*(a.float() @ b.float()).shape))
 
 
+@pytest.mark.usefixtures("values_only")
 def test_attention_heads_need_no_copy(card):
     q, k = (card.randn(2, 50, 3, 64).transpose(1, 2) for _ in range(2))
     card.check(gs.matmul, q, k.mT, lambda acc, mask: acc / 8 + mask, card.randn(2, 1, 1, 50))
     assert "copy made" not in str(gs.explain(gs.matmul, q, k.mT))
 
 
+@pytest.mark.usefixtures("values_only")
 def test_unaligned_views_straight_after_aligned_ones(machine):
     def view(rows, columns, start):
         return machine.randn(rows * columns + 1)[start : start + rows * columns].view(rows, columns)
@@ -102,6 +110,7 @@ def test_nothing_is_written_beside_out(machine, pitch):
     assert (room == 7).all()
 
 
+@pytest.mark.usefixtures("values_only")
 @settings(max_examples=12 if ON_HOPPER else 6)
 @given(data=st.data())
 def test_any_strides(card, data):
@@ -127,15 +136,18 @@ def test_any_strides(card, data):
     )
 
 
+@pytest.mark.usefixtures("values_only")
 def test_expanded_operands(machine):
     machine.check(gs.matmul, machine.randn(1, 40).expand(30, 40), machine.randn(1, 24).expand(40, 24))
 
 
+@pytest.mark.usefixtures("values_only")
 def test_out_dtype_types_acc(machine):
     y = machine.check(gs.linear, *machine.operands(70, 96, 64), out_dtype=torch.float32, bias=machine.randn(96))
     assert y.dtype == torch.float32
 
 
+@pytest.mark.usefixtures("values_only")
 def test_bias_does_not_change_the_dtype(machine):
     y = machine.check(gs.linear, *machine.operands(70, 96, 64), bias=machine.randn(96, dtype=torch.float32))
     assert y.dtype == torch.bfloat16
@@ -157,6 +169,7 @@ def test_int8_is_exact(device, rows):
     assert (y == -127 * 127 * 4099).all()  # odd, and past fp32's 2**24
 
 
+@pytest.mark.usefixtures("values_only")
 def test_the_same_call_gives_the_same_bits(machine):
     x, w = machine.operands(16, 512, 1024)
     first = machine.linear(x, w, swiglu)
@@ -169,6 +182,7 @@ def test_fast_math_is_accepted(machine):
     torch.testing.assert_close(got.double(), swiglu(x.double() @ w.double().T), rtol=0.01, atol=0.01)
 
 
+@pytest.mark.usefixtures("values_only")
 def test_autocast_casts_the_operands(machine):
     x, w = machine.randn(20, 64), machine.randn(32, 64, dtype=torch.float32)
     with torch.autocast(machine.device.type, torch.bfloat16):

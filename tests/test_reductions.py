@@ -78,10 +78,17 @@ FUSED = {
     "4 rows": (lambda acc: (row_scaled(acc, 4), acc.view(-1, 8, N).amax(1)), 1),
     "25 rows": (lambda acc: acc.view(-1, 25, N).sum(1), 2),
 }
+# With no GPU, only these also pass through NVRTC. Between them they have every kind of fold.
+COMPILED = (
+    *("row extremes", "logsumexp", "columns of a cat", "groups of 96", "gate in blocks", "norm, then gate"),
+    *("a short row", "4 rows"),
+)
 
 
 @pytest.mark.parametrize("name", FUSED)
-def test_fuses(machine, name):
+def test_fuses(machine, name, request):
+    if name not in COMPILED:
+        request.getfixturevalue("values_only")
     epilogue, kernels, *shapes = FUSED[name]
     args = [*machine.operands(M, N, K), epilogue, *(machine.randn(*shape) for shape in shapes)]
     machine.check(gs.linear, *args)
@@ -89,15 +96,14 @@ def test_fuses(machine, name):
         assert len(gs.explain(gs.linear, *args).kernels) == kernels
 
 
-@pytest.mark.parametrize(
-    "config",
-    [
-        {"block_m": 128, "block_n": 128, "pingpong": True, "cluster_n": 2},
-        {"block_m": 128, "block_n": 256, "cluster_m": 2},
-    ],
-    ids=["pingpong", "cooperative"],
-)
+PINGPONG = {"block_m": 128, "block_n": 128, "pingpong": True, "cluster_n": 2}
+COOPERATIVE = {"block_m": 128, "block_n": 256, "cluster_m": 2}
+
+
+@pytest.mark.parametrize("config", [PINGPONG, COOPERATIVE], ids=["pingpong", "cooperative"])
 @pytest.mark.parametrize("name", ["residual and scale", "all of it", "attention inputs"])
+@pytest.mark.thorough(config=[PINGPONG], name=["residual and scale"])
+@pytest.mark.thorough(config=[COOPERATIVE], name=["all of it", "attention inputs"])
 def test_fuses_in_large_tiles(hopper, name, config):
     epilogue, _, *shapes = FUSED[name]
     args = (hopper.randn(*(3 * M if size == M else size for size in shape)) for shape in shapes)
@@ -105,6 +111,7 @@ def test_fuses_in_large_tiles(hopper, name, config):
 
 
 @pytest.mark.parametrize(("rows", "size"), [(384, 16), (384, 64), (384, 128), (100, 100)])
+@pytest.mark.usefixtures("values_only")
 def test_fed_back_along_rows(machine, rows, size):
     machine.check(gs.linear, *machine.operands(rows, 72, K), row_scaled, size)
 
@@ -113,11 +120,13 @@ def test_square_blocks(machine):
     machine.check(gs.linear, *machine.operands(256, 384, K), square_block_scaled)
 
 
+@pytest.mark.usefixtures("values_only")
 def test_batched_products(machine):
     a, b = machine.randn(3, 70, 40), machine.randn(3, 40, 300)
     machine.check(gs.matmul, a, b, lambda acc: (acc.amax(-1), (acc + 1).sum(-2), acc.mean((0, 1)), acc.sum(0)))
 
 
+@pytest.mark.usefixtures("values_only")
 def test_positions_take_the_first_of_equals(machine):
     x, w = machine.integers(M, 4), machine.integers(777, 4)
     machine.check(gs.linear, x, w, lambda acc: (acc.argmax(-1), acc.argmin(0), *acc.min(-1), groups(acc, 7).argmax(-1)))
@@ -153,12 +162,14 @@ def test_one_column_of_each_row(machine):
     ],
     ids=["norm", "softmax"],
 )
+@pytest.mark.usefixtures("values_only")
 def test_only_the_last_step_of_a_long_row_is_left(machine, epilogue, last_step):
     x, w = machine.operands(20, 1000, K)
     machine.check(gs.linear, x, w, epilogue, fused=False)
     assert gs.explain(gs.linear, x, w, epilogue).unfused == [last_step]
 
 
+@pytest.mark.usefixtures("values_only")
 def test_a_mean_loss_stores_no_logits(machine):
     target = torch.randint(777, (M,), device=machine.device)
     operands = machine.operands(M, 777, K)
@@ -168,6 +179,7 @@ def test_a_mean_loss_stores_no_logits(machine):
     assert "%0 is stored" not in str(report)
 
 
+@pytest.mark.usefixtures("values_only")
 def test_a_sum_of_a_returned_value_is_unrounded_and_repeatable(machine):
     x, w = machine.operands(64, 2000, K)
     results = [machine.linear(x, w, lambda acc: (acc, acc.float().sum()))[1] for _ in range(4)]
@@ -175,6 +187,7 @@ def test_a_sum_of_a_returned_value_is_unrounded_and_repeatable(machine):
     assert (results[0] - (x.double() @ w.double().T).sum()).abs() < 1e-2  # rounded terms would be off by about 0.5
 
 
+@pytest.mark.usefixtures("values_only")
 def test_a_new_row_count_compiles_no_kernel():
     def sources(rows):
         x, w = (torch.empty(n, 64, dtype=torch.bfloat16, device="meta") for n in (rows, 640))

@@ -1,17 +1,18 @@
 """Streams, graphs, threads, processes, and sizes that only a GPU can hold."""
 
 import gc
-import subprocess
-import sys
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
+import fresh
 import pytest
 import torch
 from epilogues import add, swiglu
 from harness import assert_close
 
 import gemmsmith as gs
+
+pytestmark = pytest.mark.usefixtures("values_only")
 
 
 def exact(x, w):
@@ -95,7 +96,7 @@ if os.fork() == 0:
     os._exit(int(gs.linear(x, x, torch.relu).sum().item() != 512))
 assert os.wait()[1] == 0
 """
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+    fresh.run(script)
 
 
 def test_no_tensor_is_kept_alive(machine):
