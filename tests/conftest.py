@@ -61,10 +61,11 @@ def pytest_configure(config):
     os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(os.environ["GEMMSMITH_CACHE_DIR"], "triton"))
 
 
-def pytest_collection_finish():
+def pytest_collection_finish(session):
     """The collector would spend a tenth of Python's time on walking what PyTorch and pytest keep for good."""
     gc.collect()
     gc.freeze()
+    session.config.add_cleanup(gc.unfreeze)  # or Triton's bindings report leaks at exit
     gc.set_threshold(50_000)
 
 
