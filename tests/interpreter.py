@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter as inner
 
-from gemmsmith import _call, _run, _target
+from gemmsmith import _call, _list_call, _run, _target
 from gemmsmith._backends.triton import choose, compiler, launch, operands
 from gemmsmith._backends.triton.parameters import Descriptor, Pointer
 from gemmsmith._bounded import Bounded
@@ -215,17 +215,19 @@ def as_card(name, multiprocessors=4):
             self.source, self.pack_numbers = kernel.source, tuple
 
         def __call__(self, addresses, numbers):
-            if self.scratch and self.is_first:  # so that a partial result that is never written shows
-                for address, size in zip(addresses[-len(self.scratch) :], self.scratch, strict=True):
-                    ctypes.memset(address, 0xFF, size)
+            if self.source.name.split("_")[1] not in ("total", "finish"):
+                for place in self.scratch:  # so that a partial result that is never written shows
+                    ctypes.memset(addresses[place], 0xFF, self.extents[place])
             _run_kernel(self.source, addresses, numbers, self.extents)
 
     class KernelRunner(_run.KernelRunner):
         def __init__(self, work, prepared):
             super().__init__(work, prepared)
             for one in self.launches:
-                one.extents, one.scratch = list(_extents(prepared.triton)), self.scratch
-                one.is_first = one is self.launches[0]
+                one.extents, one.scratch = [], []
+                for member in [prepared.members[place] for place in one.source.members] or [prepared]:
+                    one.extents += _extents(member.triton)
+                    one.scratch += range(len(one.extents) - len(member.triton.scratch), len(one.extents))
 
     target = dataclasses.replace(_target.TARGETS[name], name=f"interpreted {name}", multiprocessors=multiprocessors)
     real_target, real_build = _target.of_device, choose.compiler.build
@@ -234,6 +236,7 @@ def as_card(name, multiprocessors=4):
         mock.patch.object(compiler, "build", lambda source, card: None if card is target else real_build(source, card)),
         mock.patch.object(launch, "Launch", Launch),
         mock.patch.object(_call, "_ready", Bounded()),
+        mock.patch.object(_list_call, "_ready", Bounded()),
         mock.patch.multiple(_run, _runners=Bounded(), KernelRunner=KernelRunner),
     ):
         yield

@@ -159,7 +159,7 @@ def test_a_backward_needs_nothing_that_its_forward_cached(plain):
 
     inputs = trained(*plain.operands(5, 16, 8))
     total = compiled(layer)(*inputs).sum()
-    training._backwards.clear()
+    training.backwards.clear()
 
     assert_same(torch.autograd.grad(total, inputs), torch.autograd.grad(layer(*inputs).sum(), inputs))
 

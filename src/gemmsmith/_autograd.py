@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -37,8 +37,15 @@ class Step:
     """
 
     def __init__(
-        self, signature: Signature, operands: Sequence[Tensor], found: Trace, work: Work, multiply: Multiply
+        self,
+        signature: Signature,
+        operands: Sequence[Tensor],
+        found: Trace,
+        work: Work,
+        multiply: Multiply,
+        alone: bool = True,
     ) -> None:
+        """Unless it is `alone`, it is a member of a list, which runs its forward for it."""
         assert found.joint is not None
         self.signature, self.joint, self.multiply = signature, found.joint, multiply
         self.device, self.settings = work.device, backward_settings(work.settings)
@@ -51,25 +58,32 @@ class Step:
 
         forward = gradient.forward(self.joint)
         self.saved, self.numbers = forward.saved, [found.joint_numbers[slot] for slot in forward.numbers]
-        self.runner = runner = online.runner(work._replace(program=forward.program, numbers=self.numbers))
-        self.bare = runner.bare(found.inputs, self.numbers) if isinstance(runner, _run.KernelRunner) else None
+        self.program, self.once = forward.program, self.joint.once
         self.shows_input = [_shows_input(forward.program, output) for output in forward.program.outputs]
         self.constant = [place for place, seed in enumerate(self.joint.seeds) if seed is None]
-        # What it takes to save a value is not the user's concern.
-        plain = work._replace(settings=Settings("torch"))
-        self.unfused: tuple[Unfused, ...] = runner.unfused and _run.runner(plain).unfused
         self.backwards: Bounded[_Backward] = Bounded(MAX_BACKWARDS)
+        if alone:
+            self.runner = runner = online.runner(self.work(work))
+            self.bare = runner.bare(found.inputs, self.numbers) if isinstance(runner, _run.KernelRunner) else None
+            # What it takes to save a value is not the user's concern.
+            plain = work._replace(settings=Settings("torch"))
+            self.unfused: tuple[Unfused, ...] = runner.unfused and _run.runner(plain).unfused
+
+    def work(self, plain: Work) -> Work:
+        """The forward, which also stores what must be saved."""
+        return plain._replace(program=self.program, numbers=self.numbers)
 
     def __call__(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """Takes the operands and then the trace's inputs."""
-        results: Sequence[Tensor] = _Fused.apply(self, *tensors)
-        return results[: self.results]
+        return fused(self, *tensors)[: self.results]
 
     def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if self.bare:
             return self.bare(tensors[0], [tensor.data_ptr() for tensor in tensors])
         count = len(self.wanted)
-        results = self.runner(matrices(self.signature, tensors[:count]), tensors[count:], self.numbers)
+        return self.detached(self.runner(matrices(self.signature, tensors[:count]), tensors[count:], self.numbers))
+
+    def detached(self, results: list[Tensor]) -> list[Tensor]:
         # Autograd tells outputs apart by identity, and forbids writes to any that is a view. Once they are detached it
         # cannot know which of them share memory, so none of the user's may.
         seen = set()
@@ -80,8 +94,26 @@ class Step:
                 seen.add(memory)
         return results
 
+    def kept(self, tensors: Sequence[Tensor], results: Sequence[Tensor]) -> list[Tensor]:
+        """What the backward reads of the forward's tensors and results."""
+        count = len(self.wanted)
+        saved = [results[one.place] if one.kind == "output" else tensors[count + one.place] for one in self.saved]
+        return saved + [tensors[place] for place in self.partners]
+
     def backward(self, saved: Sequence[Tensor], seeds: Sequence[Tensor | None]) -> list[Tensor | None]:
         """The gradients of the operands and of the inputs. `saved` are the backward's tensors, then the partners."""
+        d_acc, inputs = self.epilogue_backward(saved, seeds)
+        operands: list[Tensor | None] = [None] * len(self.wanted)
+        if d_acc is not None:
+            for place, partner in zip(self.partners, saved[len(self.saved) :], strict=True):
+                operands[place] = partner
+            operands = operand_gradients(self.signature, d_acc, operands, self.wanted, self.multiply)
+        return operands + inputs
+
+    def epilogue_backward(
+        self, saved: Sequence[Tensor], seeds: Sequence[Tensor | None]
+    ) -> tuple[Tensor | None, list[Tensor | None]]:
+        """The gradients of `acc` and of the inputs."""
         tensors: list[Any] = [*saved[: len(self.saved)], *seeds]
         try:
             key = (scope.stamp, *[t if t is None else _layout(t) for t in tensors])
@@ -96,13 +128,8 @@ class Step:
         for slot, dtype in self.by_group.items():
             if slot in found:
                 found[slot] = group_sums(found[slot], saved[-1], dtype, self.multiply)
-        operands: list[Tensor | None] = [None] * len(self.wanted)
-        if ACC in found:
-            for place, partner in zip(self.partners, saved[len(self.saved) :], strict=True):
-                operands[place] = partner
-            d_acc = reference.on_device(found[ACC], self.device)
-            operands = operand_gradients(self.signature, d_acc, operands, self.wanted, self.multiply)
-        return [*operands, *(found[slot].to(to) if slot in found else None for slot, to in enumerate(self.devices))]
+        d_acc = reference.on_device(found[ACC], self.device) if ACC in found else None
+        return d_acc, [found[slot].to(to) if slot in found else None for slot, to in enumerate(self.devices)]
 
 
 def refuse_transforms(tensors: Sequence[Tensor | None]) -> None:
@@ -187,12 +214,9 @@ class _Fused(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, step: Step, *tensors: Tensor) -> tuple[Tensor, ...]:
-        results, count = step.forward(tensors), len(step.wanted)
-        saved = [
-            results[entry.place] if entry.kind == "output" else tensors[count + entry.place] for entry in step.saved
-        ]
-        saved += [tensors[place] for place in step.partners]
-        if step.joint.once:
+        results = step.forward(tensors)
+        saved = step.kept(tensors, results)
+        if step.once:
             results.append(tensors[0].new_empty(0, dtype=torch.float32))
             saved.append(results[-1])
         ctx.step = step
@@ -208,7 +232,7 @@ class _Fused(torch.autograd.Function):
         if any(seed is not None for seed in seeds[step.results :]):
             raise NotImplementedError(SECOND_DERIVATIVE)
         saved, seeds = ctx.saved_tensors, seeds[: step.results]
-        if not step.joint.once:
+        if not step.once:
             with no_autocast():
                 return None, *step.backward(saved, seeds)
         with no_autocast(), torch.no_grad():
@@ -216,6 +240,9 @@ class _Fused(torch.autograd.Function):
         if torch.is_grad_enabled():
             gradients = [None if g is None else _Final.apply(g, saved[-1], *seeds) for g in gradients]
         return None, *gradients
+
+
+fused: Callable[..., Sequence[Tensor]] = _Fused.apply  # takes a step, and its tensors
 
 
 class _Final(torch.autograd.Function):

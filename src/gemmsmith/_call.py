@@ -33,6 +33,8 @@ from gemmsmith._unfused import with_own_gradient
 # It takes the operands, the captures, the bias and the tensors of `out`; their addresses; and the `out` option itself.
 Ready = Callable[[Sequence[Tensor], list[int], Any], Any]
 
+NO_OUT = "out cannot be used where a gradient is needed. Leave it out, or call under torch.no_grad()."
+
 _ready: Bounded[Ready] = Bounded()  # by all that a call's trace depends on
 
 
@@ -63,7 +65,7 @@ def call(
             key += (t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg(), type(t), address % ALIGNMENT)
         ready = _ready.get(key)
     except (AttributeError, TypeError, RuntimeError):
-        _name_the_fault(request(signature, operands, epilogue, args, bias, options))
+        name_the_fault(request(signature, operands, epilogue, args, bias, options))
         raise
     if ready is not None:
         return ready(tensors, addresses, options.get("out") if options else None)
@@ -129,7 +131,7 @@ def options_key(options: Mapping[str, Any], tensors: list[Tensor]) -> Hashable:
     return tuple(parts)
 
 
-def _name_the_fault(checked: Request) -> None:
+def name_the_fault(checked: Request) -> None:
     """Raises a clear error for what kept a key from being made, if `request` has not."""
     for out in checked.outs:
         if out is not None:
@@ -155,12 +157,8 @@ def _first_call(
     except NeedsValues as needs:
         return _with_values(checked, captured, needs)
     known = len(captured) + (checked.bias is not None)
-    if key is None:
-        assert checked.epilogue is not None
-        _warn.retracing(captures.doubt(checked.epilogue, checked.args))
-    elif len(found.inputs) - found.constants > known:
+    if not is_followed(checked, found, known, key is not None):
         key = None
-        _warn.retracing(f"{found.program.nodes[-1].line}: it reads a tensor by a path that cannot be followed.")
     _outs.check_fit(
         checked, [(found.program.nodes[i].shape, found.program.nodes[i].dtype) for i in found.program.outputs]
     )
@@ -174,6 +172,17 @@ def _first_call(
     make = functools.partial(_with_signs if negated else _make_ready, checked, operands, found, known)
     ready = make() if key is None else scope.remembered(_ready, key, make)
     return ready(tensors, addresses, checked.options.out)
+
+
+def is_followed(checked: Request, found: Trace, known: int, has_key: bool) -> bool:
+    """Whether later calls can find all that the epilogue reads. If not, it warns."""
+    if not has_key:
+        assert checked.epilogue is not None
+        _warn.retracing(captures.doubt(checked.epilogue, checked.args))
+    elif len(found.inputs) - found.constants > known:
+        _warn.retracing(f"{found.program.nodes[-1].line}: it reads a tensor by a path that cannot be followed.")
+        return False
+    return has_key
 
 
 def _make_ready(checked: Request, operands: Sequence[Tensor], found: Trace, known: int) -> Ready:
@@ -246,7 +255,7 @@ def needs_gradient(checked: Request, found: Trace | None) -> bool:
         raise NotImplementedError("Forward-mode gradients are not supported. Use backward().")
     needed = is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     if needed and any(out is not None for out in checked.outs):
-        raise ValueError("out cannot be used where a gradient is needed. Leave it out, or call under torch.no_grad().")
+        raise ValueError(NO_OUT)
     return needed
 
 

@@ -10,19 +10,30 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from gemmsmith import _flex, _grouped, _outs, _target
+from gemmsmith import _flex, _grouped, _list_call, _outs, _target
 from gemmsmith._autograd import backward_settings, wanted_operands
 from gemmsmith._backends.hopper.choose import Choice
 from gemmsmith._backends.hopper.rank import Candidate
 from gemmsmith._backends.hopper.task import Task
 from gemmsmith._backends.triton import describe as triton
-from gemmsmith._call import autocast, multiplier, needs_gradient, traced, traced_with_backward, untraced, work_of
+from gemmsmith._call import (
+    autocast,
+    backward_options,
+    multiplier,
+    needs_gradient,
+    traced,
+    traced_with_backward,
+    untraced,
+    work_of,
+)
 from gemmsmith._epilogue import captures, gradient
 from gemmsmith._epilogue.columns import ColumnMap
 from gemmsmith._epilogue.plan import SPANS_TILES
 from gemmsmith._epilogue.shapes import META, like
 from gemmsmith._epilogue.trace import NeedsValues
 from gemmsmith._ir import ACC, Node, Number, Program, Ref, Trace, held
+from gemmsmith._list_autograd import gradient_pair
+from gemmsmith._list_members import is_list, members
 from gemmsmith._moe import rehearsal
 from gemmsmith._moe.entry import moe
 from gemmsmith._prepare import Prepared, Settings, Work, prepare
@@ -111,6 +122,8 @@ def explain(op: Callable[..., Any], *args: Any, target: str | None = None, **opt
         raise ValueError(f"target={target!r} is not known. The targets are {', '.join(_target.TARGETS)}.")
     if op is moe:
         return _layer(rehearsal.bind(*args, **options), target)
+    if op is _grouped.grouped_matmul and is_list(*(*args, options.get("a"), options.get("b"))[:2]):
+        return _list(_bind_list(*args, **options), target)
     checked, operands = _bind(op, *args, **options)
     device, card = checked.device, _card(checked.device, target)
 
@@ -146,6 +159,14 @@ def explain(op: Callable[..., Any], *args: Any, target: str | None = None, **opt
         sections |= _sources(last, kernels, "forward")
     elif prepared.plan and any(entry.reason == SPANS_TILES for entry in prepared.plan.unfused):
         sections["Plan"] += FOLDING
+    sections |= _chosen(prepared, checked, chosen_by, selection)
+    if joint:
+        sections |= _backward(checked, operands, found, card, kernels)
+    return Report(prepared.backend, chosen_by, kernels, unfused, _text(sections))
+
+
+def _chosen(prepared: Prepared, checked: Request, chosen_by: str, selection: list[str]) -> dict[str, list[str]]:
+    sections = {}
     if prepared.choice is not None:
         sections["Candidates"] = _candidates(prepared.choice)
         selection += _selection(prepared.choice, checked, REASONS.get(chosen_by))
@@ -154,10 +175,76 @@ def explain(op: Callable[..., Any], *args: Any, target: str | None = None, **opt
         selection += triton.selection(prepared.triton, REASONS.get(chosen_by))
     if checked.options.batch_invariant:
         selection.append("It is batch-invariant: nothing that orders a sum depends on the number of rows.")
-    sections["Selection"] = selection
-    if joint:
-        sections |= _backward(checked, operands, found, card, kernels)
-    return Report(prepared.backend, chosen_by, kernels, unfused, _text(sections))
+    return sections | {"Selection": selection}
+
+
+def _bind_list(
+    a: Any, b: Any, offsets: Any = None, epilogue: Any = None, *args: Any, bias: Any = None, **options: Any
+) -> list[Request]:
+    given, options = members(a, b, offsets, epilogue, args, bias, options)
+    if not given:
+        raise ValueError("The lists are empty, so there is nothing to explain.")
+    return _list_call.requests(_list_call.autocast(given)[0], options)
+
+
+def _list(given: Sequence[Request], target: str | None) -> Report:
+    """A report on a list, whose largest member stands for the others where they are alike."""
+    device, card = given[0].device, _card(given[0].device, target)
+    traces = [_traced(one) for one in given]
+    works = [work_of(checked, found) for checked, found, _, _ in traces]
+    unfused = [name for *_, names in traces for name in names]
+    for one in prepare(Work.of_list(works)._replace(settings=Settings("torch")), card).members:
+        unfused += [entry.name for entry in one.plan.unfused] if one.plan else []
+    trained = {
+        i: found for i, (checked, found, _, _) in enumerate(traces) if found.joint and needs_gradient(checked, found)
+    }
+    for place, found in trained.items():
+        assert found.joint
+        forward = gradient.forward(found.joint)
+        works[place] = works[place]._replace(
+            program=forward.program, numbers=[found.joint_numbers[i] for i in forward.numbers]
+        )
+    work, kernels = Work.of_list(works), list[Kernel]()
+    prepared, chosen_by, account = _selected(work, card, device)
+    largest = next(place for place, one in enumerate(works) if one.operands is work.operands)
+    sections = {
+        "Problem": [f"grouped_matmul on {card.name}: a list of {len(works)}", *_members(prepared, 0)],
+        f"Analysis of member {largest}": [*_analysis(work.program, work.numbers), *traces[largest][2]],
+        f"Plan of member {largest}": _plan(prepared.members[largest]),
+    }
+    sections |= _sources(prepared, kernels, "forward")
+    sections |= _chosen(
+        prepared, given[0], chosen_by, [*account, f"Back end: {prepared.backend}, because {prepared.why}."]
+    )
+
+    sides: tuple[list[Any], ...] = [], []
+    for place, found in trained.items():
+        checked = traces[place][0]
+        own = _backward(checked, checked.operands, found, card, kernels, with_products=False)
+        if place == largest or largest not in trained:
+            sections |= own
+        d_acc = torch.empty(checked.shape, dtype=checked.operands[0].dtype, device=META)
+        for side, operand in enumerate(wanted_operands(checked.operands, found)):
+            if operand:
+                pair = gradient_pair(d_acc, like(checked.operands[1 - side]), operand, side)
+                sides[side].append((pair, None, (), None, None))
+    for name, pairs in zip("ab", sides, strict=True):
+        if pairs:
+            products = _list_call.requests(pairs, backward_options(given[0].options))
+            made, _, account = _selected(
+                Work.of_list([work_of(one, traced(one, ())) for one in products]), card, device
+            )
+            sections[f"The gradients of {name}"] = [*_members(made, len(kernels)), *account]
+            kernels += _listed(made, "backward")
+    return Report(prepared.backend, chosen_by, kernels, list(dict.fromkeys(unfused)), _text(sections))
+
+
+def _members(prepared: Prepared, first_kernel: int) -> Iterator[str]:
+    choice = prepared.choice or prepared.triton
+    served = [kernel.source.members for kernel in choice.kernels] if choice else []
+    for place, member in enumerate(prepared.members):
+        names = [f".kernels[{i}]" for i, places in enumerate(served, first_kernel) if place in places]
+        yield f"Member {place}: {_sizes(member.problem)}, in {' and '.join(names) or f'PyTorch, because {member.why}'}."
 
 
 def _card(device: torch.device, target: str | None) -> _target.Target:
@@ -248,7 +335,12 @@ def _sources(prepared: Prepared, kernels: list[Kernel], stage: Stage) -> dict[st
 
 
 def _backward(
-    checked: Request, operands: Sequence[Tensor], found: Trace, card: _target.Target, kernels: list[Kernel]
+    checked: Request,
+    operands: Sequence[Tensor],
+    found: Trace,
+    card: _target.Target,
+    kernels: list[Kernel],
+    with_products: bool = True,
 ) -> dict[str, list[str]]:
     """The sections on the backward, for a dense gradient of every output. Its kernels are added to `kernels`."""
     joint, names = found.joint, checked.signature.operands
@@ -301,7 +393,7 @@ def _backward(
     for target, place, _ in split.gradients:
         if target in joint.by_group:
             sums.append((label(target), values[place], found.inputs[target].dtype))
-    if any(wanted) or sums:
+    if with_products and (any(wanted) or sums):
         sections["Products of the backward"] = _products(checked, operands, wanted, sums, card, kernels)
     return sections
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -10,17 +10,19 @@ from torch.compiler import is_dynamo_compiling
 
 from gemmsmith._call import call
 from gemmsmith._epilogue.by_group import ByGroup, PerGroup
+from gemmsmith._list_call import call_list
+from gemmsmith._list_members import is_list, members
 from gemmsmith._products import captured
 from gemmsmith._request import GROUPED
 
 
 def grouped_matmul(
-    a: Tensor,
-    b: Tensor,
+    a: Tensor | Sequence[Tensor],
+    b: Tensor | Sequence[Tensor],
     offsets: Tensor | None = None,
     epilogue: Callable[..., Any] | None = None,
     *args: Any,
-    bias: Tensor | None = None,
+    bias: Tensor | Sequence[Tensor | None] | None = None,
     **options: Any,
 ) -> Any:
     """Computes a product for each group, and `epilogue(acc + bias, *args)` on them all, in one kernel.
@@ -34,17 +36,32 @@ def grouped_matmul(
 
     Ragged depth: `a` is `[M, T]`, `b` is `[T, N]`, and `acc` is `[G, M, N]`. Each group sums its own terms.
 
+    Lists: `a` and `b` are lists of matrices, each pair with its own sizes, and `offsets` is None. The result is a list,
+    with what `matmul` would return for each pair. `bias` is a list, `[G, N]` or `[N]`, and `out` is a list.
+
     See `matmul` for the epilogue and the options.
     """
+    if is_list(a, b):
+        run_list = _captured_list if is_dynamo_compiling() else call_list
+        return run_list(*members(a, b, offsets, epilogue, args, bias, options))
     run = captured if is_dynamo_compiling() else call
     return run(GROUPED, *arguments(a, b, offsets, epilogue, args, bias), options)
 
 
-def per_group(tensor: Tensor) -> Any:
-    """Marks an argument `[G, ...]` of an epilogue, which sees it as `[T, ...]`: each row holds its group's entry."""
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"per_group takes a tensor, not a value of type {type(tensor).__name__}.")
+def per_group(tensor: Tensor | Sequence[Any]) -> Any:
+    """Marks an argument `[G, ...]` of an epilogue, which sees it as `[T, ...]`: each row holds its group's entry.
+
+    Where the operands are lists, it may be a list too, and the epilogue of pair `g` sees `tensor[g]`.
+    """
+    if not isinstance(tensor, (Tensor, list, tuple)):
+        raise TypeError(f"per_group takes a tensor or a list, not a value of type {type(tensor).__name__}.")
     return PerGroup(tensor)
+
+
+def _captured_list(*arguments: Any) -> Any:
+    from gemmsmith._compile.capture import captured_list  # imports Dynamo, which takes a second
+
+    return captured_list(*arguments)
 
 
 def arguments(

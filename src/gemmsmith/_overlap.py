@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from gemmsmith._problem import ALIGNMENT
+
 
 def overlaps(first: Tensor, second: Tensor) -> bool:
     if first.device != second.device or not first.numel() or not second.numel():
@@ -30,6 +32,19 @@ def overlaps_itself(tensor: Tensor) -> bool:
             return True
         rest = rest[0, ...]
     return False
+
+
+def span(tensor: Tensor) -> int:
+    """The elements of memory from its first to its last."""
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def copy_alike(tensor: Tensor) -> Tensor:
+    """A copy with the same strides and alignment."""
+    skipped, length = tensor.data_ptr() % ALIGNMENT // tensor.itemsize, span(tensor)
+    copy = tensor.new_empty(skipped + length)
+    copy[skipped:] = tensor.detach().as_strided((length,), (1,))
+    return copy.as_strided(tensor.shape, tensor.stride(), skipped)
 
 
 def _end(tensor: Tensor) -> int:

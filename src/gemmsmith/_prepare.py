@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 
 from gemmsmith._backends.hopper import choose
+from gemmsmith._backends.hopper import lists as hopper_lists
+from gemmsmith._backends.hopper.alike import alike
 from gemmsmith._backends.hopper.config import check_fields
 from gemmsmith._backends.hopper.task import Task
 from gemmsmith._backends.triton import choose as triton_choose
 from gemmsmith._backends.triton import config as triton_config
+from gemmsmith._backends.triton import lists as triton_lists
 from gemmsmith._backends.triton.task import Task as TritonTask
 from gemmsmith._epilogue.plan import Plan, plan
 from gemmsmith._ir import HALF_DTYPES, Program, held
@@ -56,6 +59,17 @@ class Work(NamedTuple):
     settings: Settings = Settings()
     outs: Sequence[Tensor | None] = ()
     numbers: Sequence[bool | int | float] = ()  # like those that it will be given, for the tuner
+    members: tuple[Work, ...] = ()  # of a list, which runs with these settings. The other fields are its largest's
+
+    @staticmethod
+    def of_list(members: Sequence[Work]) -> Work:
+        return max(members, key=_size)._replace(members=tuple(members))
+
+
+def _size(member: Work) -> tuple[bool, int, int]:
+    """Rows count last, since they change from call to call."""
+    a, b = member.operands
+    return a.numel() > 0, b.numel(), a.numel()
 
 
 @dataclass(frozen=True)
@@ -68,9 +82,43 @@ class Prepared:
     choice: choose.Choice | None = None
     writes_out: bool = False  # the kernels store straight into `outs`
     triton: triton_choose.Choice | None = None  # in place of `task` and `choice`, which are Hopper's
+    members: tuple[Prepared, ...] = ()  # of a list. They have no kernels: this one's choice has those of all
 
 
 def prepare(work: Work, target: Target) -> Prepared:
+    if work.members:
+        return _prepare_list(work, target)
+    prepared, task, pinned = _planned(work, target)
+    if isinstance(task, TritonTask):
+        return replace(prepared, triton=triton_choose.choose(task, pinned))
+    return replace(prepared, task=task, choice=choose.choose(task, pinned)) if task else prepared
+
+
+def _prepare_list(work: Work, target: Target) -> Prepared:
+    planned = [_planned(member._replace(settings=work.settings), target) for member in work.members]
+    members = [prepared for prepared, _, _ in planned]
+    order = sorted(range(len(members)), key=lambda place: _size(work.members[place]), reverse=True)
+    tasks: dict[int, Any] = {place: task for place in order if (task := planned[place][1])}
+    first = next(iter(tasks), order[0])
+    whole, pinned = members[first], planned[first][2]
+    if whole.backend == "hopper":
+        tasks = dict(zip(tasks, alike(list(tasks.values())), strict=True))
+        choices = hopper_lists.choose_all(tasks, pinned)
+        for place, choice in choices.items():
+            members[place] = replace(members[place], task=tasks[place], choice=replace(choice, kernels=()))
+        kernels = tuple(kernel for choice in choices.values() for kernel in choice.kernels)
+        whole = replace(members[first], choice=replace(choices[first], kernels=kernels))
+    elif whole.backend == "triton":
+        chosen = triton_lists.choose_all({place: replace(task, listed=True) for place, task in tasks.items()}, pinned)
+        for place, one in chosen.items():
+            members[place] = replace(members[place], triton=replace(one, kernels=()))
+        joined = tuple(kernel for one in chosen.values() for kernel in one.kernels)
+        whole = replace(whole, triton=replace(chosen[first], kernels=joined))
+    return replace(whole, members=tuple(members))
+
+
+def _planned(work: Work, target: Target) -> tuple[Prepared, Task | TritonTask | None, dict[str, Any]]:
+    """All but the kernels; their task, if there are any; and the fields of their config that are pinned."""
     program, settings, shape = work.program, work.settings, work.program.nodes[0].shape
     problem = Problem.of(work.operands) if work.operands else Problem.without_product(shape)
     backend, why = backend_for(settings.backend, problem, target)
@@ -82,9 +130,9 @@ def prepare(work: Work, target: Target) -> Prepared:
         problem = replace(problem, n=planned.columns.run)
 
     if backend == "torch":
-        return Prepared(problem, planned, backend, why)
+        return Prepared(problem, planned, backend, why), None, pinned
     if planned is None or not planned.stored or not all(pair.k for pair in problem.pairs):
-        return Prepared(problem, planned, "torch", "a kernel would have nothing to do")
+        return Prepared(problem, planned, "torch", "a kernel would have nothing to do"), None, pinned
 
     nodes, outputs = planned.program.nodes, planned.program.outputs
     layouts = {}
@@ -98,12 +146,11 @@ def prepare(work: Work, target: Target) -> Prepared:
     if writes_out:
         layouts |= {i: Layout.of(out) for i, out in zip(outputs, work.outs, strict=True) if out is not None}
     fields = (target, problem, planned, layouts, settings.fast_math, settings.batch_invariant)
+    prepared = Prepared(problem, planned, backend, why, writes_out=writes_out)
     if backend == "triton":
-        chosen = triton_choose.choose(TritonTask(*fields, settings.uses_tf32, writes_out), pinned)
-        return Prepared(problem, planned, backend, why, writes_out=writes_out, triton=chosen)
+        return prepared, TritonTask(*fields, settings.uses_tf32, writes_out), pinned
     flags = (i for i in planned.loaded if nodes[i].kind == "input" and nodes[i].args[0] == settings.only_if)
-    task = Task(*fields, only_if=next(flags, None))
-    return Prepared(problem, planned, backend, why, task, choose.choose(task, pinned), writes_out)
+    return prepared, Task(*fields, only_if=next(flags, None)), pinned
 
 
 def tf32_allowed() -> bool:

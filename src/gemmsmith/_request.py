@@ -31,6 +31,7 @@ class Signature(NamedTuple):
 MATMUL = Signature("matmul", ("a", "b"), False)
 MM_PLUS_MM = Signature("mm_plus_mm", ("a", "b", "c", "d"), False)
 LINEAR = Signature("linear", ("x", "weight"), True)
+LISTED = Signature("grouped_matmul", ("a", "b"), False)  # one member of a list
 GROUPED = Signature("grouped_matmul", ("a", "b", "offsets"), False, grouped=True)
 
 

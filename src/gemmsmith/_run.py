@@ -18,7 +18,7 @@ from gemmsmith._backends.triton.task import Task as TritonTask
 from gemmsmith._bounded import Bounded
 from gemmsmith._epilogue.plan import Unfused
 from gemmsmith._ir import VIEWS, Program, held
-from gemmsmith._overlap import overlaps
+from gemmsmith._overlap import copy_alike, overlaps
 from gemmsmith._prepare import Prepared, Work, tf32_allowed
 from gemmsmith._problem import ALIGNMENT, is_grouped
 from gemmsmith._tables import lookup, scope
@@ -163,6 +163,14 @@ class KernelRunner:
     ) -> list[Tensor]:
         if outs and not self.writes_out:
             return _outs.deliver(self(operands, inputs, numbers), outs)
+        inputs, numbers, values, given = self.begin(inputs, numbers, outs)
+        self.launch(operands, inputs, numbers, values, given)
+        return self.end(inputs, numbers, values)
+
+    def begin(
+        self, inputs: Sequence[Tensor], numbers: Numbers, outs: Outs
+    ) -> tuple[Sequence[Tensor], Numbers, dict[int, Any], dict[int, Tensor]]:
+        """Computes the head. Returns what `launch` takes after the operands."""
         plan, program, numbers = self.plan, self.plan.program, (*numbers, *self.plan.numbers)
         given = {i: out for i, out in zip(program.outputs, outs, strict=False) if out is not None}
         if given:
@@ -171,9 +179,11 @@ class KernelRunner:
         values: dict[int, Any] = {}
         if plan.head:
             reference.evaluate(program, plan.head, values, inputs, numbers, self.device, plan.loaded, self.invariant)
-        self.launch(operands, inputs, numbers, values, given)
-        tail = [i for i in plan.tail if i not in values]
-        return finish(program, tail, values, inputs, numbers, self.device, self.invariant)
+        return inputs, numbers, values, given
+
+    def end(self, inputs: Sequence[Tensor], numbers: Numbers, values: dict[int, Any]) -> list[Tensor]:
+        tail = [i for i in self.plan.tail if i not in values]
+        return finish(self.plan.program, tail, values, inputs, numbers, self.device, self.invariant)
 
     def launch(
         self,
@@ -184,29 +194,40 @@ class KernelRunner:
         given: dict[int, Tensor],
     ) -> None:
         """The kernels alone. `values` holds what they load of the head, and gains what they store."""
+        tensors = self.tensors(operands, inputs, values, given)
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        for launch in self.launches:
+            launch(addresses, launch.pack_numbers(numbers))
+
+    def tensors(
+        self, operands: Sequence[Tensor], inputs: Sequence[Tensor], values: dict[int, Any], given: dict[int, Tensor]
+    ) -> list[Tensor]:
         plan = self.plan
         tensors = [copy(operand) if copy else operand for copy, operand in zip(self.copies, operands, strict=True)]
         tensors += [self.load(i, values, inputs) for i in plan.loaded]
         for i, (shape, dtype) in zip(plan.stored, self.results, strict=True):
             values[i] = given[i] if i in given else torch.empty(shape, dtype=dtype, device=self.device)
             tensors.append(values[i])
-        tensors += [torch.empty(size, dtype=torch.uint8, device=self.device) for size in self.scratch]
-        addresses = [tensor.data_ptr() for tensor in tensors]
-        for launch in self.launches:
-            launch(addresses, launch.pack_numbers(numbers))
+        return tensors + [torch.empty(size, dtype=torch.uint8, device=self.device) for size in self.scratch]
 
-    def bare(self, inputs: Sequence[Tensor], numbers: Numbers) -> Callable[[Tensor, list[int]], list[Tensor]] | None:
-        """The same call with nothing in it but allocations and launches, where it needs no more.
-
-        That takes any tensor on the device, and the addresses of the operands and then of `inputs`.
-        """
+    def direct_reads(self, inputs: Sequence[Tensor]) -> list[int] | None:
+        """The places among the operands and `inputs` of what the kernels read, if they do all, and need no copy."""
         plan, count = self.plan, len(self.copies)
         if plan.head or plan.tail or any(self.copies) or sorted(plan.stored) != sorted(plan.program.outputs):
             return None
         slots = [self.nodes[i].args[0] for i in plan.loaded]
         if any(slot >= len(inputs) or inputs[slot].device != self.device for slot in slots):
             return None
-        places = [*range(count), *(count + slot for slot in slots)]
+        return [*range(count), *(count + slot for slot in slots)]
+
+    def bare(self, inputs: Sequence[Tensor], numbers: Numbers) -> Callable[[Tensor, list[int]], list[Tensor]] | None:
+        """The same call with nothing in it but allocations and launches, where it needs no more.
+
+        That takes any tensor on the device, and the addresses of the operands and then of `inputs`.
+        """
+        plan, places = self.plan, self.direct_reads(inputs)
+        if places is None:
+            return None
         launches = [(launch, launch.pack_numbers((*numbers, *plan.numbers))) for launch in self.launches]
         buffers = [*self.results, *(((size,), torch.uint8) for size in self.scratch)]
         order = [list(plan.stored).index(i) for i in plan.program.outputs]
@@ -245,11 +266,7 @@ class KernelRunner:
             for node, out in outs.items()
         ):
             return tensor
-        skipped = tensor.data_ptr() % ALIGNMENT // tensor.itemsize
-        length = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        copy = tensor.new_empty(skipped + length)
-        copy[skipped:] = tensor.detach().as_strided((length,), (1,))
-        return copy.as_strided(tensor.shape, tensor.stride(), skipped)
+        return copy_alike(tensor)
 
 
 class ChainedRunner:

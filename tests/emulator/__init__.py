@@ -9,10 +9,9 @@ Only ptx.cuh and the generated `wgmma` are replaced. Missing synchronisation sho
 
 import contextlib
 import dataclasses
-import struct
 from unittest import mock
 
-from gemmsmith import _call, _run, _target
+from gemmsmith import _call, _list_call, _run, _target
 from gemmsmith._bounded import Bounded
 from gemmsmith._moe.engine import Engine
 
@@ -50,16 +49,15 @@ def as_hopper(multiprocessors=4, seed=0):
 
         def __call__(self, addresses, numbers):
             source = self.source
-            maps = b"".join(
-                encode(described, addresses[described.tensor] * described.is_used)
-                for described in source.arguments.maps
-            )
-            changing = struct.pack(f"<{source.arguments.tensors}Q{source.arguments.number_bytes}s", *addresses, numbers)
+            params = bytearray(source.arguments.pack_fixed())
+            for at, described in source.arguments.placed_maps():
+                params[at : at + 128] = encode(described, addresses[described.tensor] * described.is_used)
+            source.arguments.filler(params, 0)(*addresses, numbers)
             launches.append(source)
             run(
                 source.text,
                 source.name,
-                maps + changing + source.arguments.pack_sizes(),
+                bytes(params),
                 [(address, *extent) for address, extent in zip(addresses, self.extents, strict=True)],
                 grid=source.blocks,
                 block=source.threads,
@@ -73,7 +71,8 @@ def as_hopper(multiprocessors=4, seed=0):
         def __init__(self, work, prepared):
             super().__init__(work, prepared)
             for launch in self.launches:
-                launch.extents = list(_extents(prepared.task, prepared.choice))
+                members = [prepared.members[place] for place in launch.source.members] or [prepared]
+                launch.extents = [extent for one in members for extent in _extents(one.task, one.choice)]
 
     def launcher(engine, title, kernel):
         """For the kernels that sort and combine, whose tensors are dense."""
@@ -93,6 +92,7 @@ def as_hopper(multiprocessors=4, seed=0):
         mock.patch("gemmsmith._backends.hopper.launch.Launch", Launch),
         mock.patch.object(Engine, "launcher", launcher),
         mock.patch.object(_call, "_ready", Bounded()),
+        mock.patch.object(_list_call, "_ready", Bounded()),
         mock.patch.multiple(_run, _runners=Bounded(), KernelRunner=KernelRunner),
     ):
         yield launches

@@ -85,11 +85,12 @@ def _compile(text, name):
     _emulate()  # a kernel finds its instructions in the loaded runtime
     text = WGMMA.sub(r'emulator::wgmma({d, a, b, keep, \1, "\2"[0] == 98, \3, \4});', text.replace(_ptx(), ""))
     text = re.sub(r"^[ \t]*(//|#pragma unroll).*\n", "", text, flags=re.MULTILINE)
+    (argument,) = re.findall(r"__grid_constant__ (\S+)", text)
     source = f"""\
 {text}
 #pragma GCC visibility push(default)
-extern "C" [[gnu::no_sanitize_address]] void entry(const Params* params) {{ {name}(*params); }}
-extern "C" const int params_layout[] = {{sizeof(Params), alignof(Params)}};
+extern "C" [[gnu::no_sanitize_address]] void entry(const {argument}* params) {{ {name}(*params); }}
+extern "C" const int params_layout[] = {{sizeof({argument}), alignof({argument})}};
 """
     prelude = _build(PRELUDE, (*KERNEL_FLAGS, "-c", "-x", "c++-header"), ".h.gch")
     # The runtime has loaded the standard libraries, and linking with them again takes a fifth of the time.
@@ -125,6 +126,8 @@ def run(text, name, params, spans, *, grid, block, cluster=1, shared_bytes=0, de
     size, alignment = (ctypes.c_int * 2).in_dll(library, "params_layout")
     if not size - alignment < len(params) <= size:
         raise KernelError(f"Params takes {size} bytes, and {len(params)} were packed")
+    if size > 32764:
+        raise KernelError(f"A launch cannot take {size} bytes of parameters")
     if not (grid > 0 and grid % cluster == 0 and 0 < block <= 1024 and shared_bytes <= 227 * 1024):
         raise KernelError(f"No such launch is possible: {grid=}, {block=}, {cluster=}, {shared_bytes=}")
     buffer = ctypes.create_string_buffer(size + alignment)

@@ -11,10 +11,12 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from gemmsmith import _dynamo
 from gemmsmith._call import call
-from gemmsmith._compile import lower
+from gemmsmith._compile import lists, lower
 from gemmsmith._compile.body import accumulator
 from gemmsmith._invariance import state
-from gemmsmith._request import Signature
+from gemmsmith._list_call import call_list
+from gemmsmith._list_members import Member
+from gemmsmith._request import MATMUL, Signature
 
 
 def captured(
@@ -33,11 +35,35 @@ def captured(
     result = _product(_body, signature, operands, epilogue, args, bias, settings)
     if out is None:
         return result
-    results, outs = _listed(result), _listed(out)
-    if fault := _fault(results, outs):
+    if fault := _fault(_listed(result), _listed(out)):
         _dynamo.graph_break(msg=f"gemmsmith: {fault}")
         return _eager(signature, operands, epilogue, args, bias, options)
-    return _like(result, [r if given is None else given.copy_(r) for r, given in zip(results, outs, strict=True)])
+    return _written(result, out)
+
+
+def captured_list(members: list[Member], options: dict[str, Any]) -> list[Any]:
+    """What `call_list` returns, as one node of the graph."""
+    if not members:
+        return []
+    _, epilogue, args, _, _ = members[0]
+    fault = None if (not args if epilogue is None else callable(epilogue)) else "epilogue must be a function."
+    for (a, b), *_ in members:
+        if not all(isinstance(x, Tensor) and x.ndim == 2 for x in (a, b)):
+            fault = "the lists must hold matrices."
+    if not fault:
+        results = _list(_list_body, [(*member[:4], None) for member in members], fixed_options(options))
+        pairs = [(result, member[4]) for result, member in zip(results, members, strict=True)]
+        for result, out in pairs:
+            fault = fault or (None if out is None else _fault(_listed(result), _listed(out)))
+        if not fault:
+            return [result if out is None else _written(result, out) for result, out in pairs]
+    _dynamo.graph_break(msg=f"gemmsmith: {fault}")
+    return list(_eager_list(members, options))
+
+
+def _written(result: Any, out: Any) -> Any:
+    pairs = zip(_listed(result), _listed(out), strict=True)
+    return _like(result, [r if given is None else given.copy_(r) for r, given in pairs])
 
 
 def fixed_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -86,6 +112,10 @@ def _body(
     return _like(result, [r.clone(memory_format=torch.contiguous_format) for r in results])
 
 
+def _list_body(members: list[Member], settings: dict[str, Any]) -> list[Any]:
+    return [_body(MATMUL, operands, epilogue, args, bias, settings) for operands, epilogue, args, bias, _ in members]
+
+
 def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, (tuple, list)) else [value]
 
@@ -102,5 +132,11 @@ def _run(body: Any, *arguments: Any) -> Any:
     return lower.run(body, arguments) if isinstance(body, fx.GraphModule) else call(*arguments)
 
 
+def _run_list(body: Any, *arguments: Any) -> Any:
+    return lists.run(body, arguments) if isinstance(body, fx.GraphModule) else call_list(*arguments)
+
+
+_eager_list = torch.compiler.disable(call_list)
+_list = _dynamo.graph_operator("gemmsmith_list", torch.compiler.disable(_run_list))
 _eager = torch.compiler.disable(call)
 _product = _dynamo.graph_operator("gemmsmith_product", torch.compiler.disable(_run))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -41,6 +41,7 @@ class _Call:
     shapes: Sequence[torch.Size]  # of the inputs
     split: Callable[[tuple[bool, ...]], gradient.Backward]
     tags: dict[str, bool]
+    made: Sequence[Tensor] | None  # by a list's op, in place of its own
 
 
 def apply(
@@ -52,6 +53,7 @@ def apply(
     floats: Sequence[Tensor],
     sizes: list[Any],
     tags: dict[str, bool],
+    made: Sequence[Tensor] | None,
 ) -> Sequence[Tensor]:
     joint = found.joint
     assert joint is not None
@@ -61,7 +63,7 @@ def apply(
         return gradient.backward(joint, arrived, dtype, columns)
 
     wanted = wanted_operands(operands, found)
-    call = _Call(text, sizes, joint, wanted, partners(signature, wanted), [t.shape for t in inputs], split, tags)
+    call = _Call(text, sizes, joint, wanted, partners(signature, wanted), [t.shape for t in inputs], split, tags, made)
     results: Sequence[Tensor] = _Product.apply(call, *inputs, *floats)
     return results
 
@@ -71,11 +73,11 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: _Call, *tensors: Tensor) -> tuple[Tensor, ...]:
-        results = training.forward(call.text, tensors, call.sizes, **call.tags)
+        results = call.made or training.forward(call.text, tensors, call.sizes, **call.tags)
         sources = {"output": results, "input": tensors[len(call.wanted) : len(call.shapes)]}
         entries = gradient.forward(call.joint).saved
         kept = [sources[entry.kind][entry.place] for entry in entries if entry.place < len(sources[entry.kind])]
-        ctx.call = call
+        ctx.call = replace(call, made=None)
         ctx.save_for_backward(*kept, *(tensors[place] for place in call.partners), *tensors[len(call.shapes) :])
         ctx.floats = len(tensors) - len(call.shapes)
         ctx.set_materialize_grads(False)

@@ -6,7 +6,7 @@ import json
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -20,6 +20,7 @@ from gemmsmith._compile.replay import Json, Replay
 from gemmsmith._epilogue.plan import Unfused
 from gemmsmith._epilogue.trace import NeedsValues, trace
 from gemmsmith._ir import Line, Trace
+from gemmsmith._request import Signature
 from gemmsmith._torch import schema
 
 _BARE: Json = {"steps": [], "result": {"tuple": [{"value": 0}]}}
@@ -28,23 +29,55 @@ _bare = Replay(_BARE)
 _bodies: weakref.WeakKeyDictionary[fx.GraphModule, tuple[Body, Replay | None]] = weakref.WeakKeyDictionary()
 
 
-class _Untraced(Exception):
+class Untraced(Exception):
     """The epilogue's backward could not be traced."""
+
+
+class Arguments(NamedTuple):
+    operands: Sequence[Tensor]
+    bias: Tensor | None
+    tensors: list[Tensor]
+    sizes: list[Any]
+    floats: list[Any]
+
+
+class Described(NamedTuple):
+    """What an op is given, and what gives its results their gradients."""
+
+    text: str
+    inputs: Sequence[Tensor]
+    numbers: Sequence[Tensor]
+    sizes: list[Any]
+    tags: dict[str, bool]
+    trained: tuple[Signature, Trace, Sequence[Tensor]] | None  # with examples of the operands
+
+    def apply(self, made: Sequence[Tensor] | None = None) -> Sequence[Tensor]:
+        """`made` is what its forward op would return, if a list's has already."""
+        if self.trained:
+            return differentiable.apply(
+                self.text, *self.trained, self.inputs, self.numbers, self.sizes, self.tags, made
+            )
+        with torch.no_grad():
+            return made or ops.product(self.text, [*self.inputs, *self.numbers], self.sizes, **self.tags)
+
+
+def body_of(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[Body, Replay | None]:
+    if module not in _bodies:
+        found = read(module, inputs)
+        _bodies[module] = found, found.graph and Replay(found.graph)
+    return _bodies[module]
 
 
 def run(module: fx.GraphModule, inputs: Sequence[Any]) -> Sequence[Tensor]:
     """Called once as a back end traces the graph, or on every call by one that only runs it."""
-    if module not in _bodies:
-        found = read(module, inputs)
-        _bodies[module] = found, found.graph and Replay(found.graph)
-    body, epilogue = _bodies[module]
+    body, epilogue = body_of(module, inputs)
     unwritable = body.unwritable
     if not unwritable:
         try:
             return _call(body, epilogue, inputs)
         except encode.Unwritable as error:
             unwritable = error
-        except _Untraced as error:
+        except Untraced as error:
             return _inline(module, inputs, body, "the epilogue", None, f"its backward cannot be traced ({error})")
         except NeedsValues as needs:
             reason = "its result's shape is not known until it runs"
@@ -71,24 +104,23 @@ def _inline(
     return results
 
 
-def _call(body: Body, epilogue: Replay | None, inputs: Sequence[Any]) -> Sequence[Tensor]:
+def arguments(body: Body, inputs: Sequence[Any]) -> Arguments:
     operands, bias = [inputs[place] for place in body.operands], None if body.bias is None else inputs[body.bias]
     tensors, sizes = ([inputs[place] for place in places] for places in (body.tensors, body.sizes))
     floats = [value.item() if isinstance(value := inputs[place], Tensor) else value for place in body.floats]
+    return Arguments(operands, bias, tensors, sizes, floats)
+
+
+def _call(body: Body, epilogue: Replay | None, inputs: Sequence[Any]) -> Sequence[Tensor]:
+    operands, bias, tensors, sizes, floats = given = arguments(body, inputs)
     if _dynamo.is_stand_in(operands[0]):
-        return _emit(body, operands, bias, tensors, sizes, floats)
+        return described(body, given).apply()
     results = call(SIGNATURES[body.name], operands, epilogue, (*tensors, *sizes, *floats), bias, body.options)
     return ops.fresh(results, tensors)
 
 
-def _emit(
-    body: Body,
-    operands: Sequence[Tensor],
-    bias: Tensor | None,
-    tensors: list[Tensor],
-    sizes: list[Any],
-    floats: list[Any],
-) -> Sequence[Tensor]:
+def described(body: Body, given: Arguments) -> Described:
+    operands, bias, tensors, sizes, floats = given
     device = operands[0].device
     operands, narrow = autocast(operands)
     # A compiled graph runs with autocast off.
@@ -97,7 +129,7 @@ def _emit(
     trained = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs)
     examples, found = _example(body, Replay(body.graph, ambient), operands, bias, args, trained)
     if found.obstacle:
-        raise _Untraced(found.obstacle)
+        raise Untraced(found.obstacle)
     training, nodes = None, found.program.nodes
     if found.joint and found.joint.targets:
         log = saved.ShapeLog(nodes[0].shape)
@@ -128,11 +160,8 @@ def _emit(
         sizes = [*sizes, *(size for tensor in inputs for size in tensor.shape)]
     if tags["random"]:  # or two draws from equal inputs would be merged into one
         sizes = [*sizes, _dynamo.place_in_graph()]
-    text, numbers = json.dumps(fields), list(map(as_tensor, floats))
-    if training:
-        return differentiable.apply(text, SIGNATURES[body.name], found, examples, inputs, numbers, sizes, tags)
-    with torch.no_grad():
-        return ops.product(text, [*inputs, *numbers], sizes, **tags)
+    for_backward = (SIGNATURES[body.name], found, examples) if training else None
+    return Described(json.dumps(fields), inputs, list(map(as_tensor, floats)), sizes, tags, for_backward)
 
 
 def _example(

@@ -5,7 +5,6 @@ The backward has only what was saved, so both are told the shapes of all inputs,
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -19,9 +18,10 @@ from gemmsmith._autograd import Step
 from gemmsmith._bounded import Bounded
 from gemmsmith._call import multiplier, traced_with_backward, work_of
 from gemmsmith._compile import ops, saved
-from gemmsmith._compile.recipe import Input, Recipe, Training
+from gemmsmith._compile.recipe import Input, Recipe
+from gemmsmith._prepare import Work
 from gemmsmith._problem import ALIGNMENT
-from gemmsmith._request import request
+from gemmsmith._request import Options, request
 from gemmsmith._tables import scope
 from gemmsmith._torch import no_autocast
 
@@ -38,10 +38,15 @@ class _Ready(NamedTuple):
 
 
 _forwards: Bounded[_Ready] = Bounded()  # by recipe, numbers and layouts
-_backwards: Bounded[_Ready] = Bounded()  # by recipe and numbers; any layout's step will do
+backwards: Bounded[_Ready] = Bounded()  # by recipe and numbers; any layout's step will do
 
 
-def _prepare(recipe: Recipe, training: Training, tensors: Sequence[Tensor], sizes: Sequence[int]) -> _Ready:
+def prepare(
+    recipe: Recipe, tensors: Sequence[Tensor], sizes: Sequence[int], alone: bool = True
+) -> tuple[_Ready, Work, Options]:
+    """Also returns what a list needs to run the forward of one that is not `alone`."""
+    training = recipe.training
+    assert training is not None
     with torch.inference_mode(False), torch.enable_grad(), no_autocast():
         leaves = [t.detach().requires_grad_(like.trained) for t, like in zip(tensors, training.inputs, strict=False)]
         operands, args, bias = recipe.unpack([*leaves, *tensors[len(leaves) :]], sizes)
@@ -51,14 +56,19 @@ def _prepare(recipe: Recipe, training: Training, tensors: Sequence[Tensor], size
     if found.joint is None or (nodes := saved.find(found.joint, [entry.name for entry in training.saved])) is None:
         raise RuntimeError(_CHANGED)
     found = replace(found, joint=replace(found.joint, saved=nodes))
-    step = Step(recipe.signature, operands, found, work_of(checked, found), multiplier(checked.options))
+    work = work_of(checked, found)
+    step = Step(recipe.signature, operands, found, work, multiplier(checked.options), alone)
     if [(entry.kind, entry.place) for entry in step.saved] != [(entry.kind, entry.place) for entry in training.saved]:
         raise RuntimeError(_CHANGED)
     constants = found.inputs[len(found.inputs) - found.constants :]
-    return _Ready(step, constants, _warn.Notice(step.unfused) if step.unfused else None)
+    return (
+        _Ready(step, constants, _warn.Notice(step.unfused) if alone and step.unfused else None),
+        work,
+        checked.options,
+    )
 
 
-def _numbers(recipe: Recipe, floats: Sequence[Tensor], sizes: Sequence[int]) -> Hashable:
+def numbers_key(recipe: Recipe, floats: Sequence[Tensor], sizes: Sequence[int]) -> Hashable:
     return recipe, *sizes, *[number.item().hex() for number in floats]  # type: ignore[union-attr]
 
 
@@ -66,17 +76,17 @@ def _forward(recipe: Recipe, tensors: list[Tensor], sizes: list[int]) -> list[Te
     """Returns the results, and then the values that only the backward reads."""
     assert recipe.training is not None
     count = len(recipe.training.inputs)
-    numbers, inputs = _numbers(recipe, tensors[count:], sizes), tensors[:count]
+    numbers, inputs = numbers_key(recipe, tensors[count:], sizes), tensors[:count]
     key = scope.stamp, numbers, *[(t.stride(), t.device, t.data_ptr() % ALIGNMENT) for t in inputs]
     if (ready := _forwards.get(key)) is None:
-        ready = scope.remembered(_forwards, key, functools.partial(_prepare, recipe, recipe.training, tensors, sizes))
-        _backwards.remember(numbers, ready)
+        ready = scope.remembered(_forwards, key, lambda: prepare(recipe, tensors, sizes)[0])
+        backwards.remember(numbers, ready)
     if ready.notice:
         ready.notice.give()
     return ops.fresh(ready.step.forward([*inputs, *ready.constants]), inputs)
 
 
-def _fake_forward(recipe: Recipe, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
+def fake_forward(recipe: Recipe, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
     assert recipe.training is not None
     results, log = ops.fake_run(recipe, tensors, sizes)
     return results + [tensors[0].new_empty(log.shape(shape), dtype=dtype) for shape, dtype in recipe.training.extras]
@@ -107,10 +117,10 @@ def _backward(recipe: Recipe, tensors: list[Tensor], sizes: list[int]) -> list[T
     assert training is not None
     sizes, arrived, wanted = _split(recipe, sizes)
     floats = tensors[len(tensors) - len(recipe.floats) :]
-    numbers = _numbers(recipe, floats, sizes)
-    if (ready := _backwards.get(numbers)) is None:  # it has been forgotten since the forward ran
+    numbers = numbers_key(recipe, floats, sizes)
+    if (ready := backwards.get(numbers)) is None:  # it has been forgotten since the forward ran
         blanks = [_empty(like, shape) for like, shape in _shaped(recipe, sizes)]
-        ready = _backwards.remember(numbers, _prepare(recipe, training, [*blanks, *floats], sizes))
+        ready = backwards.remember(numbers, prepare(recipe, [*blanks, *floats], sizes, alone=False)[0])
 
     given, known = iter(tensors), len(training.inputs) - len(recipe.signature.operands)
     kept = [
@@ -136,5 +146,5 @@ def _fake_backward(recipe: Recipe, tensors: list[Tensor], sizes: list[int]) -> l
     return [_empty(like, shape) for like, shape in itertools.compress(_shaped(recipe, sizes), wanted)]
 
 
-forward = ops.define("product_forward", _forward, _fake_forward)
+forward = ops.define("product_forward", _forward, fake_forward)
 backward = ops.define("product_backward", _backward, _fake_backward)

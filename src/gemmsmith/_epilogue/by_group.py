@@ -16,7 +16,7 @@ class PerGroup:
 
     __slots__ = ("tensor",)
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Any) -> None:
         self.tensor = tensor
 
     @classmethod
@@ -55,6 +55,8 @@ def _spread(table: Tensor, ids: Tensor) -> Tensor:
 
 
 def _check_table(name: str, table: Tensor, offsets: Tensor) -> None:
+    if not isinstance(table, Tensor):
+        raise TypeError(f"{name} must be a tensor. It may be a list only where the operands are.")
     if table.device != offsets.device:
         raise ValueError(f"{name} is on {table.device}, but the product is on {offsets.device}.")
     if table.ndim == 0 or table.shape[0] != offsets.shape[0]:

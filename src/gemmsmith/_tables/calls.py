@@ -22,7 +22,7 @@ from gemmsmith._problem import ALIGNMENT, contiguous_strides
 from gemmsmith._request import BACKENDS
 from gemmsmith._tables import document
 from gemmsmith._tables.document import Json
-from gemmsmith._tables.key import GROUPED_OPS, MODES, Key, modes
+from gemmsmith._tables.key import GROUPED_OPS, MODES, Key, Operand, modes
 from gemmsmith._torch import Op, schema
 
 # What comes of planning a call from a file whose fields are each valid, but do not fit together.
@@ -77,17 +77,27 @@ class Call:
     outs: tuple[Blank | None, ...]
     numbers: tuple[bool | int | float, ...]
     settings: Settings
+    members: tuple[Call, ...] = ()  # as in `Work`
+
+    @staticmethod
+    def of_list(members: Sequence[Call]) -> Call:
+        return Call.of(Work.of_list([member.work() for member in members]))
 
     @staticmethod
     def of(work: Work) -> Call:
         operands, inputs = (tuple(Blank.of(t, work.device) for t in some) for some in (work.operands, work.inputs))
         outs = tuple(None if out is None else Blank.of(out, work.device) for out in work.outs)
         settings = work.settings._replace(tuned=False, tf32=work.settings.uses_tf32)
-        return Call(work.program, operands, inputs, outs, tuple(work.numbers), settings)
+        members = tuple(Call.of(member._replace(settings=settings)) for member in work.members)
+        return Call(work.program, operands, inputs, outs, tuple(work.numbers), settings, members)
 
     @staticmethod
     def plain(key: Key, m: int) -> Call:
         """A call that `key` serves with no epilogue but its bias. Where any stride will do, it takes a dense one."""
+        if key.op == "list":
+            count, own = key.batch[0], tuple(Operand(one.dtype, one.strides[1:]) for one in key.operands)
+            member = key._replace(op="matmul", batch=(), operands=own)
+            return Call.of_list([Call.plain(member, (m + place) // count) for place in range(count)])
         shapes = [(*key.batch, *sizes) for k in key.k for sizes in ((m, k), (k, key.n))]
         operands = []
         for shape, (dtype, given) in zip(shapes, key.operands, strict=True):
@@ -111,7 +121,8 @@ class Call:
         """On the meta device."""
         operands, inputs = ([one.meta() for one in some] for some in (self.operands, self.inputs))
         outs = [out and out.meta() for out in self.outs]
-        return Work(self.program, operands, inputs, META, self.settings, outs, self.numbers)
+        members = tuple(member.work() for member in self.members)
+        return Work(self.program, operands, inputs, META, self.settings, outs, self.numbers, members)
 
     def to_text(self) -> str:
         """As an entry holds it: JSON with the quotes swapped. Loading a table then costs nothing for each node."""
@@ -122,6 +133,9 @@ class Call:
         return Call.from_json(document.parse(text.translate(_OTHER_QUOTES)))
 
     def to_json(self) -> dict[str, Json]:
+        if self.members:
+            return {"members": [member.to_json() for member in self.members]}
+
         def blanks(some: Sequence[Blank | None]) -> Json:
             return [b and [document.dtype_name(b.dtype), list(b.shape), list(b.strides), b.skipped] for b in some]
 
@@ -143,6 +157,11 @@ class Call:
 
     @staticmethod
     def from_json(value: Json) -> Call:
+        if isinstance(value, dict) and value.keys() == {"members"}:
+            members = list(map(Call.from_json, document.listed("members", value["members"])))
+            if not members or any(one.members or [len(x.shape) for x in one.operands] != [2, 2] for one in members):
+                raise TableError("members must be one or more products of two matrices.")
+            return Call.of_list(members)
         fields = document.record("the call", value, _NEEDED, (*_NEEDED, "backend", "only_if"))
         operands, inputs, outs = (document.listed(name, fields[name]) for name in ("operands", "inputs", "outs"))
         sides = tuple(_blank("operands", one) for one in operands)

@@ -15,7 +15,7 @@ from gemmsmith._tables import document, fingerprint
 from gemmsmith._tables.document import Json
 from gemmsmith._target import Target
 
-GROUPED_OPS = ("ragged_rows", "gathered_rows", "ragged_depth")  # their one batch axis is the groups
+GROUPED_OPS = ("ragged_rows", "gathered_rows", "ragged_depth", "list")  # their one batch axis is the groups
 OPS = {"pointwise": 0, "matmul": 1, "mm_plus_mm": 2, **dict.fromkeys(GROUPED_OPS, 1)}  # with their numbers of products
 MODES = ("batch_invariant", "fast_math", "tf32")
 NEEDED = ("op", "m", "n")
@@ -63,6 +63,10 @@ class Key(NamedTuple):
 
     @staticmethod
     def of(work: Work, device: str | None = None) -> Key:
+        if work.members:  # it goes by all its rows, and by its largest member in the rest
+            key, rows = Key.of(work._replace(members=()), device), sum(len(one.operands[0]) for one in work.members)
+            operands = tuple(Operand(one.dtype, (None, *one.strides)) for one in key.operands)
+            return key._replace(op="list", batch=(len(work.members),), m=(rows, rows), operands=operands)
         if work.operands:
             key = Key.of_operands(work.operands)
         else:

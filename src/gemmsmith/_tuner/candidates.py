@@ -63,7 +63,7 @@ def variations(fastest: Sequence[Prepared], pinned: Fields) -> list[Config]:
         return []
     vary = _hopper_variations if backend == "hopper" else _triton_variations
     each = (vary(dict(config_of(one).fields), one) for one in fastest[: VARIED[backend]])
-    pinned = {**pinned, "split_k": 1} if fastest[0].problem.ragged else pinned
+    pinned = {**pinned, "split_k": 1} if fastest[0].problem.ragged or fastest[0].members else pinned
     return _allowed(backend, itertools.chain(*each), pinned)
 
 

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -19,6 +20,7 @@ from gemmsmith._tables.key import Key
 from gemmsmith._tables.table import Config
 from gemmsmith._torch import no_autocast, unobserved
 from gemmsmith._tuner import candidates
+from gemmsmith._tuner.list_trial import ListTrial
 from gemmsmith._tuner.trial import Runner, Trial, is_all_kernel
 
 NOISE = 0.015  # a smaller gain is within what two races of one kernel differ by
@@ -67,7 +69,9 @@ class _Field:
     """The configs that compiled and gave the right result."""
 
     def __init__(self, call: Call, default: Prepared, device: torch.device) -> None:
-        self.work, self.target, self.trial = call.work(), _target.of_device(device), Trial(call, default, device)
+        self.work, self.target = call.work(), _target.of_device(device)
+        kind: Any = ListTrial if call.members else Trial
+        self.trial = kind(call, default, device)
         self.default = candidates.config_of(default)
         self.prepared = {self.default: default}
         self.runners: dict[Config, Runner] = {self.default: self.trial.load(default)}
@@ -107,7 +111,7 @@ class _Field:
         return Outcome(winner, times[winner], times[self.default], len(self.runners))
 
     def _race(self, configs: Sequence[Config]) -> dict[Config, float]:
-        return self.trial.race({config: self.runners[config] for config in configs}, RACE_SECONDS)
+        return dict(self.trial.race({config: self.runners[config] for config in configs}, RACE_SECONDS))
 
     def _compiled(self, config: Config) -> Prepared | None:
         try:

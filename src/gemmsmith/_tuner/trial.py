@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -60,35 +60,31 @@ class Trial:
         self.ragged = default.problem.ragged
         searches = ((nodes[node.args[0].node], node.args[1]) for node in nodes if node.op is group_ids)
         self.totals = {offsets.args[0]: rows for offsets, rows in searches if offsets.kind == "input"}  # by slot
-        self.exact = self._tensors(exact=True)
-        self.expected = self._run(self.load(default), self.exact._replace(outs=self._outs()))
+        self.exact = self.tensors(exact=True)
+        self.expected = self.run(self.load(default), self.exact._replace(outs=self.new_outs()))
 
     def load(self, prepared: Prepared) -> Runner:
         return _run.runner_of(self.work, prepared)
 
     def agrees(self, runner: Runner) -> bool:
         """Whether it gives the default's results."""
-        results = self._run(runner, self.exact)
-        is_right = all(map(_close, results, self.expected))
+        results = self.run(runner, self.exact)
+        is_right = all(map(close, results, self.expected))
         # The next candidate gets this memory, and must not pass by leaving it as it is.
         for result in results if isinstance(runner, _run.KernelRunner) else self.exact.outs.values():
-            _spoil(result)
+            spoil(result)
         return is_right
 
     def race(self, runners: Mapping[Config, Runner], seconds: float) -> dict[Config, float]:
         calls: dict[Config, Callable[[Tensors], object]]
-        calls = {config: functools.partial(self._run, runner) for config, runner in runners.items()}
+        calls = {config: functools.partial(self.run, runner) for config, runner in runners.items()}
         return _timing.race(calls, self._rotated, self.device, seconds, REST)
 
     @functools.cached_property
     def _rotated(self) -> list[Tensors]:
-        blanks = [*self.call.operands, *self.call.inputs, *self.head.values(), *self.outs.values()]
-        used = sum(min(math.prod(one.shape), one.length) * one.dtype.itemsize for one in blanks)
-        taken = sum(one.length * one.dtype.itemsize for one in blanks)
-        count = min(_timing.input_sets_needed(max(used, 1), self.device, L2_FILLS), MAX_BYTES // max(taken, 1))
-        return [self._tensors(exact=False) for _ in range(max(count, 1))]
+        return [tensors for (tensors,) in rotated([self])]
 
-    def _run(self, runner: Runner, tensors: Tensors) -> list[Tensor]:
+    def run(self, runner: Runner, tensors: Tensors) -> list[Tensor]:
         if isinstance(runner, _run.KernelRunner):
             values = dict(tensors.head)
             runner.launch(tensors.operands, tensors.inputs, self.numbers, values, tensors.outs)
@@ -98,7 +94,7 @@ class Trial:
             values = dict(zip(outputs, runner(tensors.operands, tensors.inputs, self.call.numbers, outs), strict=True))
         return [values[i] for i in self.plan.stored]
 
-    def _tensors(self, exact: bool) -> Tensors:
+    def tensors(self, exact: bool) -> Tensors:
         sides = self.call.operands[: 2 if self.ragged else None]
         operands = [self._operand(one, place % 2 == 1, exact) for place, one in enumerate(sides)]
         if self.ragged:
@@ -111,7 +107,7 @@ class Trial:
             self._offsets(one, self.totals[slot]) if slot in self.totals else self._capture(one)
             for slot, one in enumerate(self.call.inputs)
         ]
-        return Tensors(operands, inputs, head, self._outs())
+        return Tensors(operands, inputs, head, self.new_outs())
 
     def _offsets(self, blank: Blank, total: int) -> Tensor:
         """About as a fair router would deal out the rows. Always the same, as a product and its epilogue must agree."""
@@ -120,8 +116,8 @@ class Trial:
         ends = (torch.poisson(means, generator) + 1e-6).cumsum(0)
         return blank.over(self._memory(blank)).copy_((ends / ends[-1] * total).round())
 
-    def _outs(self) -> dict[int, Tensor]:
-        return {i: _spoil(one.over(self._memory(one))) for i, one in self.outs.items()}
+    def new_outs(self) -> dict[int, Tensor]:
+        return {i: spoil(one.over(self._memory(one))) for i, one in self.outs.items()}
 
     def _memory(self, blank: Blank, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(blank.length, dtype=dtype or blank.dtype, device=self.device)
@@ -149,13 +145,22 @@ class Trial:
         return blank.over(memory.uniform_(0.5, 1.5, generator=self.generator).to(blank.dtype))
 
 
-def _spoil(tensor: Tensor) -> Tensor:
+def rotated(trials: Sequence[Trial]) -> list[list[Tensors]]:
+    """Enough sets of tensors, for trials that run together, that each has left L2 by its next turn."""
+    blanks = [x for t in trials for x in (*t.call.operands, *t.call.inputs, *t.head.values(), *t.outs.values())]
+    used = sum(min(math.prod(one.shape), one.length) * one.dtype.itemsize for one in blanks)
+    taken = sum(one.length * one.dtype.itemsize for one in blanks)
+    count = min(_timing.input_sets_needed(max(used, 1), trials[0].device, L2_FILLS), MAX_BYTES // max(taken, 1))
+    return [[trial.tensors(exact=False) for trial in trials] for _ in range(max(count, 1))]
+
+
+def spoil(tensor: Tensor) -> Tensor:
     """Sets every bit, which makes a float NaN."""
     tensor.view({1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}[tensor.itemsize]).fill_(-1)
     return tensor
 
 
-def _close(got: Tensor, want: Tensor) -> bool:
+def close(got: Tensor, want: Tensor) -> bool:
     if not want.is_floating_point():
         return torch.equal(got, want)
     limits = torch.finfo(want.dtype)

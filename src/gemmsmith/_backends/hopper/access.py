@@ -34,6 +34,7 @@ Path = Literal[
     "CoarseOutput",
 ]
 MATRICES: tuple[Path, ...] = ("BulkMatrix", "GatheredMatrix")
+FULL_OUTPUTS: tuple[Path, ...] = ("BulkOutput", "ShiftedOutput", "ScatteredOutput")  # fastest first
 SLOT_BYTES = 8  # for each group, over the outputs that are stored together
 
 
@@ -49,10 +50,21 @@ class Access:
     members: tuple[Load, ...] | tuple[Piece, ...]
     lookup: Lookup | None = None
     widest_step: int = STEP_WIDTHS[0]
+    as_if_uneven: bool = False
 
     @property
     def group_bytes(self) -> int:
         return len(self.members) * self.dtype.itemsize
+
+    @property
+    def width(self) -> int:
+        """The elements from a row's first to its last."""
+        return Index(0, self.address.along("column")).last + len(self.members)
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether its rows may end within 16 bytes."""
+        return self.as_if_uneven or self.width * self.dtype.itemsize % ALIGNMENT > 0
 
 
 @dataclass(frozen=True)
@@ -164,16 +176,33 @@ def _writes(problem: Problem, segment: Segment, layouts: Mapping[int, Layout]) -
         )
         (singles if piece.grain == (1, 1) else found).append(access)
     for access in _pair_up(singles):
-        ways, columns = len(access.members), access.address.along("column")
-        is_regular = row_map(problem, access.address) and segment.count * access.group_bytes >= ALIGNMENT
-        if is_regular and (step := _vector_step(access, segment, layouts)):
-            path: Path = "BulkOutput"
-        elif columns == (Term("column", 1, segment.count, ways),) and (step := _dividing(64 // access.group_bytes)):
-            path = "ShiftedOutput"
-        else:
-            path, step = "ScatteredOutput", _dividing(SWIZZLE_BYTES // access.group_bytes)
-        found.append(replace(access, path=path, widest_step=step))
+        ways = (fitted(replace(access, path=path), path, problem, segment, layouts) for path in FULL_OUTPUTS)
+        found.append(next(filter(None, ways)))
     return found
+
+
+def fitted(
+    access: Access, path: Path, problem: Problem, segment: Segment, layouts: Mapping[int, Layout]
+) -> Access | None:
+    """The access by that path, if it can take it."""
+    first, ways, step = access.members[0], len(access.members), 0
+    if isinstance(first, Load):
+        if path in MATRICES and access.path != "Scattered" and first.node is not None:
+            is_regular = path == "GatheredMatrix" or (not access.lookup and row_map(problem, access.address))
+            step = _vector_step(access, segment, layouts) if is_regular else 0
+        elif ways == 1 and (path == "Scattered" or (path == "ColumnVector" and _is_same_in_tile(problem, first))):
+            step = STEP_WIDTHS[0]
+    elif access.path == "CoarseOutput":
+        pass
+    elif path == "BulkOutput":
+        is_regular = row_map(problem, access.address) and segment.count * access.group_bytes >= ALIGNMENT
+        step = _vector_step(access, segment, layouts) if is_regular else 0
+    elif path == "ShiftedOutput":
+        is_dense = access.address.along("column") == (Term("column", 1, segment.count, ways),)
+        step = _dividing(64 // access.group_bytes) if is_dense else 0
+    else:
+        step = _dividing(SWIZZLE_BYTES // access.group_bytes)
+    return replace(access, path=path, widest_step=step) if step else None
 
 
 def _pair_up(accesses: Sequence[Access]) -> list[Access]:

@@ -35,6 +35,8 @@ class Addresses:
     def digits(self, name: str, terms: tuple[Term, ...], count: int) -> str:
         """Terms to append to a sum. Their sizes are arguments, so that a new row count needs no new kernel."""
         text = ""
+        if self.task.member and not terms:  # another member's may have a term that a lone row lacks
+            return f" + {name} * {self.arguments.distance(0)}"
         for _, unit, size, stride in terms:
             digit = name + (f" / {self.arguments.count(unit)}" if unit > 1 else "")
             digit += f" % {self.arguments.count(size)}" if unit * size < count else ""
@@ -51,12 +53,14 @@ class Addresses:
         chosen = f"[&] {{ {computed} return {chosen}; }}()"
         return f"{text} + table_row<{str(lookup.wraps).lower()}>({chosen}, {size}) * {stride}"
 
-    def column(self, address: Index, count: int) -> str:
+    def column(self, address: Index, count: int, any_stride: bool = False) -> str:
         """Sizes within a row, such as a head's, are constants: they are divided by at every step."""
         parts = []
+        if any_stride and not address.along("column"):
+            return f"x * {self.arguments.distance(0)}"
         for _, unit, size, stride in address.along("column"):
             digit = "x" + (f" / {unit}" if unit > 1 else "") + (f" % {size}" if unit * size < count else "")
-            parts.append(digit if stride == 1 else f"{digit} * {self.arguments.distance(stride)}")
+            parts.append(digit if stride == 1 and not any_stride else f"{digit} * {self.arguments.distance(stride)}")
         return " + ".join(parts) or "0"
 
     def _spell_id(self, leaf: Value) -> str:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import functools
+import itertools
 import struct
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from gemmsmith._ir import Number
 
@@ -87,6 +90,67 @@ class Arguments:
         """They follow the numbers."""
         words = (*self.counts, *self.shape)
         return struct.pack(f"<{len(self.distances)}q{len(words)}I", *self.distances, *words)
+
+    def pack_fixed(self) -> bytes:
+        """The whole struct, with zeros for the maps, addresses and numbers."""
+        packed = bytes(len(self.maps) * MAP_BYTES + 8 * self.tensors + self.number_bytes) + self.pack_sizes()
+        return packed + bytes(-len(packed) % self.alignment)
+
+    @property
+    def alignment(self) -> int:
+        return MAP_BYTES if self.maps else 8
+
+    def placed_maps(self) -> list[tuple[int, TensorMap]]:
+        """Each with its offset in the struct."""
+        return [(place * MAP_BYTES, described) for place, described in enumerate(self.maps)]
+
+    def filler(self, buffer: Any, start: int) -> Callable[..., None]:
+        """A function of the addresses and then the packed numbers, which writes them to the struct at `start`."""
+        changing = struct.Struct(f"<{self.tensors}Q{self.number_bytes}s")
+        return functools.partial(changing.pack_into, buffer, start + len(self.maps) * MAP_BYTES)
+
+
+class ListArguments(Arguments):
+    """A `List` of the members' `Params`. Its tensors are each member's in turn, and its numbers are interleaved."""
+
+    def __init__(self, members: Sequence[Arguments], jobs: Sequence[int], capacity: int) -> None:
+        self.members, self.jobs, self.capacity = members, jobs, capacity
+        self.each, self.size = members[0].tensors, len(members[0].pack_fixed())
+        maps = [replace(one, tensor=one.tensor + i * self.each) for i, own in enumerate(members) for one in own.maps]
+        super().__init__(self.each * len(members), (), maps)
+
+    @staticmethod
+    def most(member: Arguments, room: int) -> int:
+        """The largest capacity that takes no more than so many bytes."""
+        return (room - room % member.alignment - 8) // (len(member.pack_fixed()) + 4)
+
+    def pack_numbers(self, values: Sequence[float]) -> Any:
+        return [own.pack_numbers(values[i :: len(self.members)]) for i, own in enumerate(self.members)]
+
+    def pack_sizes(self) -> bytes:
+        return b"".join(own.pack_sizes() for own in self.members)
+
+    def pack_fixed(self) -> bytes:
+        members = b"".join(own.pack_fixed() for own in self.members).ljust(self.capacity * self.size, b"\0")
+        bounds = itertools.accumulate([0, *self.jobs, *[0] * (self.capacity - len(self.jobs))])
+        packed = members + struct.pack(f"<{self.capacity + 2}I", sum(self.jobs), *bounds)
+        return packed + bytes(-len(packed) % self.alignment)
+
+    def placed_maps(self) -> list[tuple[int, TensorMap]]:
+        offsets = (i * self.size + at for i, own in enumerate(self.members) for at, _ in own.placed_maps())
+        return list(zip(offsets, self.maps, strict=True))
+
+    def filler(self, buffer: Any, start: int) -> Callable[..., None]:
+        fillers = [
+            (own.filler(buffer, start + i * self.size), slice(i * self.each, (i + 1) * self.each))
+            for i, own in enumerate(self.members)
+        ]
+
+        def fill(*given: Any) -> None:
+            for (fill_member, own), numbers in zip(fillers, given[-1], strict=True):
+                fill_member(*given[own], numbers)
+
+        return fill
 
 
 def _is_real(number: Number) -> bool:

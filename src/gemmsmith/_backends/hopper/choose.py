@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from gemmsmith._backends.hopper import nvrtc, partials
@@ -42,25 +42,39 @@ class Choice:
 
 def choose(task: Task, pinned: Mapping[str, Any]) -> Choice:
     check_fields(pinned)
-    ranking = Ranking(task, pinned) if task.problem.pairs else None
+    return among(Ranking(task, pinned) if task.problem.pairs else None, task, pinned, partial(sources, task))
+
+
+def among(
+    ranking: Ranking | None, task: Task, pinned: Mapping[str, Any], write: Callable[[Candidate], Iterable[Source]]
+) -> Choice:
     tried = []
     for candidate in _ever_leaner(ranking) if ranking else _pointwise(task, pinned):
-        config, staging = candidate.config, candidate.staging
-        buffers = partials.buffers(task, tile_groups(config, task), staging.step_groups)
-        kernel = _compiled(emit(task, config, staging, buffers), task)
-        faults = kernel.binary.spill_bytes + len(kernel.binary.notes) if kernel.binary else 0
-        tried.append((faults, candidate, kernel, buffers))
+        kernels = tuple(_compiled(source, task) for source in write(candidate))
+        tiled = (kernel.binary for kernel in kernels if kernel.binary and kernel.source.config)
+        faults = sum(binary.spill_bytes + len(binary.notes) for binary in tiled)
+        tried.append((faults, candidate, kernels))
         if not faults:
             break
-    _, chosen, kernel, buffers = min(tried, key=lambda attempt: attempt[0])
-    kernels = [kernel]
-    if task.plan.finals:
-        kernels.append(_compiled(emit_finish(task, buffers, kernel.source.arguments.tensors), task))
-    scratch = [buffer.bytes for buffer in buffers.values()]
-    if needs_workspace(chosen.config, task):
-        scratch.append(workspace_bytes(chosen.config, schedule(chosen.config, task)))
+    _, chosen, kernels = min(tried, key=lambda attempt: attempt[0])
     spilled = tuple(attempt[1] for attempt in tried if attempt[1] is not chosen)
-    return Choice(ranking, chosen, spilled, tuple(kernels), tuple(scratch))
+    return Choice(ranking, chosen, spilled, kernels, scratch(task, chosen))
+
+
+def sources(task: Task, candidate: Candidate) -> Iterator[Source]:
+    buffers = _buffers(task, candidate)
+    yield (first := emit(task, candidate.config, candidate.staging, buffers))
+    if task.plan.finals:
+        yield emit_finish(task, buffers, first.arguments.tensors)
+
+
+def scratch(task: Task, candidate: Candidate) -> tuple[int, ...]:
+    config, sizes = candidate.config, [buffer.bytes for buffer in _buffers(task, candidate).values()]
+    return (*sizes, workspace_bytes(config, schedule(config, task))) if needs_workspace(config, task) else tuple(sizes)
+
+
+def _buffers(task: Task, candidate: Candidate) -> dict[int, partials.Buffer]:
+    return partials.buffers(task, tile_groups(candidate.config, task), candidate.staging.step_groups)
 
 
 def _compiled(source: Source, task: Task) -> Kernel:

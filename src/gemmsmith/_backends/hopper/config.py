@@ -86,7 +86,7 @@ def conflict(config: Config, demand: Demand) -> str | None:
     parts = demand.parts
     if config.cluster > 2:
         return "cluster_m and cluster_n cannot both be 2: larger clusters leave multiprocessors idle"
-    if demand.ragged and config.split_k > 1:
+    if (demand.ragged or demand.listed) and config.split_k > 1:
         return "split_k must be 1: the sums of a grouped product are not split"
     if demand.gathers and (config.block_m > 128 or config.cluster_n > 1):
         return "rows that are gathered need cluster_n=1, and a block_m of 64 or 128"

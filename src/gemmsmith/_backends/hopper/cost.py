@@ -153,6 +153,9 @@ def estimate(k: Kernels, demand: Demand, sizes: Sizes, split_k: Array, split_all
     if demand.ragged == "rows":  # a group's last tile is half full on average, and its empty slabs are skipped
         down, slabs = maximum(sizes.m / (k.block_m * k.cluster_m) + 0.5, 1), k.block_m / 64
         products = products * minimum(1 - (0.5 - 0.5 / slabs) / (down * k.cluster_m), ceil(sizes.m / 64) / slabs)
+    elif demand.listed:  # so are those of a member's last tile
+        slabs, last_rows = k.block_m / 64, sizes.m - (down - 1) * k.block_m * k.cluster_m
+        products = products * (down - 1 + minimum(ceil(last_rows / 64) / slabs, 1)) / down
     count, room = down * across * sizes.batches, floor(sizes.multiprocessors / cluster)
     whole = 0 * count if split_all else floor(count / room)
     rest = count - whole * room

@@ -57,11 +57,12 @@ class Demand:
     windows: float  # how many times a step waits for shared memory
     read_bytes: float  # vectors aside
     written_bytes: float
+    listed: bool = False  # it is a member of a list
 
     @property
     def producer_registers(self) -> int:
         """For each thread of the warpgroup that loads. Every 16 more take 8 from each consumer's threads."""
-        return 56 if self.gathers else 40 if self.ragged else 24
+        return 56 if self.gathers else 40 if self.ragged or self.listed else 24
 
 
 def demand(

@@ -44,19 +44,22 @@ def emit(task: Task, config: Config, staging: Staging, buffers: dict[int, Buffer
         bounds = f"__launch_bounds__({threads}, 1)"
         bounds += f" __cluster_dims__({config.cluster}, 1, 1)" * (config.cluster > 1)
         headers, preamble = "pipeline operands schedule tickets ragged split mainloop", _wgmma(task, config, dtype)
+        if task.member:
+            name, headers = f"{name}_list", f"list list_schedule {headers}"
         constants += _product_constants(task, config, staging, tensors - 1)
     else:
         name, threads, run = "gemmsmith_pointwise", 256, "run_pointwise<Epilogue>"
         bounds, headers, preamble = f"__launch_bounds__({threads})", "pointwise", ""
     entry = [
         f'extern "C" __global__ {bounds}',
-        f"void {name}(const __grid_constant__ Params params) {{",
+        f"void {name}(const __grid_constant__ {'List<Params>' if task.member else 'Params'} params) {{",
         f"  {run}(params);",
         "}",
     ]
     body = [*arguments.declaration(), "", *epilogue, "", *entry]
     texts = assemble(constants, f"{EPILOGUE_HEADERS} {headers}", body, preamble)
-    return Source(name, *texts, arguments, asdict(config), blocks, threads, config.cluster, staging.shared_bytes)
+    launch = blocks, threads, config.cluster, staging.shared_bytes
+    return Source(name, *texts, arguments, asdict(config), *launch, dealt.jobs)
 
 
 def _epilogue_constants(task: Task, config: Config, staging: Staging) -> list[dict[str, int]]:
@@ -86,7 +89,7 @@ def _epilogue_constants(task: Task, config: Config, staging: Staging) -> list[di
         {"VECTORS_AT": staging.vectors_at, "VECTOR_BYTES": staging.vector_bytes},
         {"EXCHANGE_AT": staging.exchange_at, "EXCHANGE_BYTES": staging.exchange_bytes},
         {"ONLY_IF": -1 if task.only_if is None else task.problem.operands + list(task.layouts).index(task.only_if)},
-        {"RAGGED_ROWS": task.problem.has_ragged_rows},
+        {"RAGGED_ROWS": task.problem.has_ragged_rows, "LISTED": task.demand.listed},
         {"GATHER_WARPS": 2 * task.demand.gathers, "PRODUCER_REGISTERS": task.demand.producer_registers},
         {"WATCHDOG": os.environ.get("GEMMSMITH_WATCHDOG") == "1"},
     ]

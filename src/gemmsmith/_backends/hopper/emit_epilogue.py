@@ -16,7 +16,6 @@ from gemmsmith._backends.hopper.staging import Staging, vector_bytes, window_byt
 from gemmsmith._backends.hopper.task import Task
 from gemmsmith._epilogue.columns import Piece
 from gemmsmith._epilogue.elements import Load, Product
-from gemmsmith._epilogue.index import Index
 from gemmsmith._epilogue.reductions import Fold, Spread, folds
 from gemmsmith._epilogue.scalar import FOLD, Value, accuracies, walk
 from gemmsmith._ir import Number
@@ -169,9 +168,9 @@ class EpilogueWriter:
             rows, size, ways = row_map(self.task.problem, access.address), access.dtype.itemsize, len(access.members)
             assert rows is not None and access.node is not None
             details.append(len(self.arguments.maps))
-            width = Index(0, access.address.along("column")).last + ways
+            width = access.width
             if access.path == "BulkOutput":
-                details.append(int(width * size % ALIGNMENT > 0))
+                details.append(int(access.is_uneven))
                 width -= width % (ALIGNMENT // size)
             self.arguments.maps.append(
                 TensorMap(
@@ -193,7 +192,8 @@ class EpilogueWriter:
         row = self.addresses.row(
             access.node, access.address, access.lookup, first.groups if isinstance(first, Load) else 0
         )
-        column = self.addresses.column(access.address, access.count)
+        any_stride = bool(self.task.member) and access.path in ("ColumnVector", "Scattered", "ScatteredOutput")
+        column = self.addresses.column(access.address, access.count, any_stride)
         place = self.place(name, access.dtype, len(access.members), span, row, column, extras)
         return f"{access.path}<{', '.join([place, *map(str, details)])}>"
 

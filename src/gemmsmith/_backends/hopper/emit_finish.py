@@ -25,27 +25,30 @@ def emit_finish(task: Task, buffers: dict[int, Buffer], tensors: int) -> Source:
     """Each final piece takes its own range of blocks. It is given the same `tensors` as the first kernel."""
     arguments = Arguments(tensors, (), [])
     addresses, blocks, body = Addresses(task, arguments), 0, []
+    argument, block = ("List<Params> list", "block") if task.member else ("Params p", "blockIdx.x")
+    if task.member:
+        body += ["const u32 member = list.owner(blockIdx.x), block = blockIdx.x - list.bounds[member];"]
+        body += ["const Params& p = list.members[member];"]
     for piece in task.plan.finals:
         width = _width(piece, buffers, task.batch_invariant)
         start, blocks = blocks, blocks + -(-piece.count // width)
         lines = [
             f"const Folder folder{{{arguments.count(width)}}};",
-            f"const u64 mine = u64(blockIdx.x - {arguments.count(start)}) * folder.width + folder.x_in_block;",
+            f"const u64 mine = u64({block} - {arguments.count(start)}) * folder.width + folder.x_in_block;",
             f"const u64 x = min(mine, u64({arguments.distance(piece.count - 1)}));",
             *_piece(piece, task, buffers, addresses),
             "return;",
         ]
-        body += [f"if (blockIdx.x < {arguments.count(blocks)}) {{", *indent(lines), "}"]
+        body += [f"if ({block} < {arguments.count(blocks)}) {{", *indent(lines), "}"]
     entry = [
         f'extern "C" __global__ __launch_bounds__({THREADS})',
-        f"void {NAME}(const __grid_constant__ Params p) {{",
+        f"void {NAME}(const __grid_constant__ {argument}) {{",
         *indent(["await_previous_kernel();", "admit_next_kernel();", *body]),
         "}",
     ]
-    texts = assemble(
-        [{"THREADS": THREADS}], "types math ptx address combiners finish", [*arguments.declaration(), "", *entry]
-    )
-    return Source(NAME, *texts, arguments, {}, blocks, THREADS, 1, 8 * THREADS)
+    headers = "types math ptx address combiners finish" + " list" * bool(task.member)
+    texts = assemble([{"THREADS": THREADS}], headers, [*arguments.declaration(), "", *entry])
+    return Source(NAME, *texts, arguments, {}, blocks, THREADS, 1, 8 * THREADS, blocks)
 
 
 def _width(piece: Piece, buffers: dict[int, Buffer], batch_invariant: bool) -> int:

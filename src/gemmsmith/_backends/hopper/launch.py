@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import struct
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -81,21 +80,20 @@ class Launch:
         source, arguments = kernel.source, kernel.source.arguments
         with _on(device):
             self._function = _load(device, kernel.binary.cubin, source.name, source.shared_bytes)
-            maps = b"".join(map(_encode, arguments.maps))
+            initial = bytearray(arguments.pack_fixed())
+            for at, described in arguments.placed_maps():
+                initial[at : at + MAP_BYTES] = _encode(described)
         self._device, self._context = device, int(_context(device))
         self.pack_numbers = arguments.pack_numbers
 
-        changing = struct.Struct(f"<{arguments.tensors}Q{arguments.number_bytes}s")
-        initial = maps + bytes(changing.size) + arguments.pack_sizes()
-        # Room to align the start, and for the padding at the struct's end.
-        self._buffer = ctypes.create_string_buffer(len(initial) + 2 * MAP_BYTES)
+        self._buffer = ctypes.create_string_buffer(len(initial) + MAP_BYTES)  # with room to align the start
         skipped = -ctypes.addressof(self._buffer) % MAP_BYTES
         start = ctypes.addressof(self._buffer) + skipped
-        ctypes.memmove(start, initial, len(initial))
-        self._fill = functools.partial(changing.pack_into, self._buffer, skipped + len(maps))
+        ctypes.memmove(start, bytes(initial), len(initial))
+        self._fill = arguments.filler(self._buffer, skipped)
         self._maps = [
-            (described.tensor, described.offset, driver.CUtensorMap(_ptr=start + place * MAP_BYTES))
-            for place, described in enumerate(arguments.maps)
+            (described.tensor, described.offset, driver.CUtensorMap(_ptr=start + at))
+            for at, described in arguments.placed_maps()
             if described.is_used
         ]
         self._addresses: Sequence[int] = [0] * arguments.tensors

@@ -66,10 +66,10 @@ class Operands:
         return 0 if self.interleaved or self.columns.run == self.groups else self.columns.run
 
 
-def arrange(problem: Problem, columns: ColumnMap) -> Operands:
-    groups = problem.n // columns.parts
+def arrange(problem: Problem, columns: ColumnMap, a_order: bool | None = None, b_order: bool | None = None) -> Operands:
+    """An order says whether that operand must be K-major."""
+    groups, rows = problem.n // columns.parts, problem.m
     # A box starts on a 16-byte boundary, so a ragged axis cannot be the dense one.
-    a_order, b_order, rows = None, None, problem.m
     if (ragged := problem.ragged) and ragged.axis == "rows":
         problem, a_order, rows = replace(problem, batch=(ragged.groups,)), True, ragged.source_rows or rows
     elif ragged:
@@ -84,7 +84,7 @@ def arrange(problem: Problem, columns: ColumnMap) -> Operands:
     else:
         loadable = columns.run % 16 == 0
     if not loadable:
-        rights = [_copied(problem, pair.b, problem.n, pair.k, b_order is None, columns) for pair in problem.pairs]
+        rights = [_copied(problem, pair.b, problem.n, pair.k, b_order is not False, columns) for pair in problem.pairs]
         columns = ColumnMap(groups, columns.parts)
     batch = problem.batch if len(problem.batch) <= BATCH_AXES else (problem.batches,)
     sides = tuple(side for pair in zip(lefts, rights, strict=True) for side in pair)

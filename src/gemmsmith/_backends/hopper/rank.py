@@ -65,9 +65,12 @@ class Ranking:
     """A kernel is a row of the space, with or without the code that shares sums."""
 
     def __init__(self, task: Task, pinned: Mapping[str, Any]) -> None:
-        self.task, self.pinned, self.sizes = task, _invariant(task, pinned), Sizes.of(task)
+        self.task, self.pinned, self.sizes = task, invariant(task, pinned), Sizes.of(task)
         self.key = (task.demand, tuple(sorted(self.pinned.items())))
         self.space = _space(*self.key)
+
+    def estimate(self, rows: Sequence[int] | None = None) -> Estimates:
+        return self.space.estimate(self.sizes, rows)
 
     def best(self) -> Candidate:
         m = self.task.problem.m
@@ -82,14 +85,14 @@ class Ranking:
     def _from_menu(self) -> Candidate:
         rounded = self.sizes._replace(m=0, depth=_rounded(self.sizes.depth), batches=_rounded(self.sizes.batches))
         rows, shared = zip(*_menu(*self.key, rounded), strict=True)
-        found = self.space.estimate(self.sizes, rows)
+        found = self.estimate(rows)
         allowed = (np.array(self.space.splits) > 1) == np.array(shared)[:, None]
         place, column = _least(np.where(allowed, found.nanoseconds, math.inf))
         return self._candidate(rows[place], found, place, column)
 
     def all(self, most_registers: float = math.inf) -> Iterator[Candidate]:
         """Fastest first, and each tile once."""
-        found, seen = self.space.estimate(self.sizes), set()
+        found, seen = self.estimate(), set()
         for row in np.argsort(found.nanoseconds.min(1), kind="stable"):
             tile = replace(self.space.ways[row][0], stages=0)
             if tile not in seen and self.space.kernels.registers[row, 0] <= most_registers:
@@ -120,7 +123,7 @@ def _rounded(size: int) -> int:
     return 1 << round(math.log2(size))
 
 
-def _invariant(task: Task, pinned: Mapping[str, Any]) -> dict[str, Any]:
+def invariant(task: Task, pinned: Mapping[str, Any]) -> dict[str, Any]:
     """The pinned fields, and under batch invariance those that order a sum, chosen with no regard to the rows."""
     fields = {"split_all": pinned.get("split_k", 1) > 1, **pinned}
     if not task.batch_invariant:
@@ -160,7 +163,7 @@ def _menu(demand: Demand, pinned: Pinned, sizes: Sizes) -> tuple[tuple[int, bool
 
 @functools.lru_cache(maxsize=256)
 def _space(demand: Demand, pinned: Pinned) -> Space:
-    fields = dict(pinned)
+    fields, is_grouped = dict(pinned), demand.ragged or demand.listed
 
     def values(*names: str) -> Iterator[dict[str, Any]]:
         choices = ([fields[name]] if name in fields else CHOICES[name][0] for name in names)
@@ -179,11 +182,11 @@ def _space(demand: Demand, pinned: Pinned) -> Space:
             shared = (replace(deep, **cluster) for cluster in clusters)
             ways += [(one, staging) for one in shared if one.cluster == 1 or not conflict(one, demand)]
     if not ways:
-        shown = {name: value for name, value in pinned if demand.ragged or not name.startswith("split")}
+        shown = {name: value for name, value in pinned if is_grouped or not name.startswith("split")}
         shown.pop("split_all", None)
         blamed = [reason for reason in conflicts if any(name in reason for name in shown)] or conflicts
         raise ValueError(f"config {shown} fits no kernel: {overflow or statistics.mode(blamed)}.")
-    splits = (fields["split_k"],) if "split_k" in fields else (1,) if demand.ragged else SPLITS
+    splits = (fields["split_k"],) if "split_k" in fields else (1,) if is_grouped else SPLITS
     return Space(tuple(ways), Kernels.of(ways, demand), demand, splits, fields["split_all"])
 
 

@@ -40,6 +40,9 @@ def schedule(config: Config, task: Task) -> Schedule:
     if not task.problem.pairs:
         return Schedule(tiles, tiles)
     room = task.target.multiprocessors // config.cluster
+    if task.member:  # the list deals its tiles. B is read once where one row of tiles holds all rows
+        is_large = 2 * task.operands.b.size * task.operands.b.k >= READ_ONCE_BYTES // 4
+        return Schedule(min(tiles, room), tiles, prefetched=1, read_once=2 * (down == 1 and is_large))
     if ragged := task.problem.ragged:
         is_read_once = task.problem.has_ragged_rows and task.problem.m <= ragged.groups * config.block_m // 2
         is_large = 2 * task.operands.b.size * task.operands.b.k * min(ragged.groups, task.problem.m) >= READ_ONCE_BYTES

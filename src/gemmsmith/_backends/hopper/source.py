@@ -23,6 +23,8 @@ class Source:
     threads: int
     cluster: int
     shared_bytes: int
+    jobs: int = 0  # what a list counts of each member
+    members: tuple[int, ...] = ()  # their places in the list, in the order that it takes their tensors
 
 
 def assemble(

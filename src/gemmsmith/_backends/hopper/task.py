@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from gemmsmith._backends.hopper.access import Access, Path, Traffic, route
@@ -19,6 +19,14 @@ from gemmsmith._target import Target
 
 
 @dataclass(frozen=True)
+class Member:
+    """What a member of a list does as the others do, though another way might suit it better."""
+
+    k_major: tuple[bool | None, bool | None]  # of A and of B. None leaves it as it is
+    traffic: tuple[Traffic, ...] = ()
+
+
+@dataclass(frozen=True)
 class Task:
     target: Target
     problem: Problem
@@ -27,13 +35,16 @@ class Task:
     fast_math: bool
     batch_invariant: bool = False
     only_if: int | None = None  # a loaded node, one bool: where it is false, the first kernel ends at once
+    member: Member | None = None
 
     @cached_property
     def operands(self) -> Operands:
-        return arrange(self.problem, self.plan.columns)
+        return arrange(self.problem, self.plan.columns, *(self.member.k_major if self.member else ()))
 
     @cached_property
     def traffic(self) -> tuple[Traffic, ...]:
+        if self.member:
+            return self.member.traffic
         joined = max(
             [
                 math.lcm(16, *(fold.groups for fold in self.folds if not fold.ends_at)),
@@ -87,4 +98,5 @@ class Task:
 
     @cached_property
     def demand(self) -> Demand:
-        return demand(self.plan, self.operands, self.problem.ragged, self.traffic, self.folds, self.batch_invariant)
+        own = demand(self.plan, self.operands, self.problem.ragged, self.traffic, self.folds, self.batch_invariant)
+        return replace(own, listed=True) if self.member else own

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -36,7 +37,16 @@ class Choice:
 
 
 def choose(task: Task, pinned: Mapping[str, Any]) -> Choice:
-    candidates, target = tuple(rank(task, pinned)), task.target
+    return among(tuple(rank(task, pinned)), task, pinned, functools.partial(emit, task))
+
+
+def among(
+    candidates: tuple[Candidate, ...],
+    task: Task,
+    pinned: Mapping[str, Any],
+    write: Callable[[Config], tuple[list[Source], tuple[int, ...]]],
+) -> Choice:
+    target = task.target
     refused: list[tuple[Config, str]] = []
     fitting: list[tuple[int, Choice]] = []
     for tile in _ever_leaner(candidates, task, pinned):
@@ -44,7 +54,7 @@ def choose(task: Task, pinned: Mapping[str, Any]) -> Choice:
             if _pipeline_bytes(config, task) > target.shared_bytes:
                 refused.append((config, f"its stages overflow {target.shared_bytes} bytes of shared memory"))
                 continue
-            sources, scratch = emit(task, config)
+            sources, scratch = write(config)
             kernels = tuple(_compiled(source, target) for source in sources)
             binaries = [kernel.binary for kernel in kernels if kernel.binary]
             if (shared := max((binary.shared_bytes for binary in binaries), default=0)) > target.shared_bytes:

@@ -54,7 +54,9 @@ def field_fault(pinned: Mapping[str, Any]) -> str | None:
 
 def conflict(config: Config, task: Task) -> str | None:
     """Why these fields, each of them valid, cannot go together."""
-    if task.problem.ragged and config.split_k > 1:
+    if task.listed and config.persistent:
+        return "persistent=True is not possible, as each tile of a list has a block of its own"
+    if (task.problem.ragged or task.listed) and config.split_k > 1:
         return f"split_k={config.split_k} is not possible, as the sums of a grouped product are never split"
     if config.block_n < (least := task.strips * task.least_slots):
         return f"block_n must be at least {least}, to hold the columns that meet in this epilogue"

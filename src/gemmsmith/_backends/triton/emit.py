@@ -59,7 +59,7 @@ class _Writer:
     def product(self) -> Source:
         main, epilogue = self.main_loop("0", "1"), self.epilogue(self.bulk)
         if not self.config.persistent:
-            return self.source("gemmsmith_product", [*self.locate("tl.program_id(0)"), *main, *epilogue])
+            return self.source("gemmsmith_product", [*self.locate(self.task.block), *main, *epilogue])
         count, joined = self.parameters.integer("tiles", self.tiles), not self.task.has_inner_branches
         again = [
             "# Loads run a tile ahead of the epilogue, so it keeps its own count.",
@@ -183,6 +183,5 @@ class _Writer:
         constants |= {"BLOCK_K": config.block_k} if name in ("gemmsmith_product", "gemmsmith_share") else {}
         texts = assemble(name, constants, self.parameters, body, self.task.target)
         parameters, shown = tuple(self.parameters.listed.values()), {} if name == "gemmsmith_total" else asdict(config)
-        return Source(
-            name, *texts, parameters, shown, (self.tiles, splits), config.warps, config.stages, self.contracts
-        )
+        grid = self.tiles, splits
+        return Source(name, *texts, parameters, shown, grid, config.warps, config.stages, self.contracts, tuple(body))

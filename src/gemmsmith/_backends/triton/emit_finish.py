@@ -29,12 +29,12 @@ def emit_finish(task: Task, buffers: dict[int, Buffer]) -> Source:
     for piece in task.plan.finals:
         shares = _shares(piece, buffers)
         start, blocks = blocks, blocks + -(-piece.count // (ELEMENTS // shares))
-        block = f"tl.program_id(0) - {addresses.size(start)}"
+        block = f"{task.block} - {addresses.size(start)}"
         statements = _piece(piece, block, shares, buffers, addresses)
-        body += [f"{'elif' if start else 'if'} tl.program_id(0) < {addresses.size(blocks)}:", *indent(statements.lines)]
+        body += [f"{'elif' if start else 'if'} {task.block} < {addresses.size(blocks)}:", *indent(statements.lines)]
         contracts &= statements.contracts
     texts = assemble(NAME, {}, parameters, body, task.target)
-    return Source(NAME, *texts, tuple(parameters.listed.values()), {}, (blocks, 1), WARPS, 1, contracts)
+    return Source(NAME, *texts, tuple(parameters.listed.values()), {}, (blocks, 1), WARPS, 1, contracts, tuple(body))
 
 
 def _shares(piece: Piece, buffers: dict[int, Buffer]) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -37,7 +37,8 @@ class Candidate:
     microseconds: float
 
 
-def rank(task: Task, pinned: Mapping[str, Any]) -> list[Candidate]:
+def rank(task: Task, pinned: Mapping[str, Any], members: Sequence[Task] = ()) -> list[Candidate]:
+    """With `members`, the times are those of that list, for which `task` stands in all else."""
     if not task.problem.pairs:
         return [Candidate(config := _pointwise(task, pinned), math.prod(tiles(config, task)), 0.0)]
     found: dict[Config, Candidate] = {}
@@ -48,7 +49,7 @@ def rank(task: Task, pinned: Mapping[str, Any]) -> list[Candidate]:
             reasons.append(reason)
             continue
         for config in _splits(whole, task, pinned):
-            found.setdefault(config, _estimate(config, task, efficiency))
+            found.setdefault(config, _estimate_all(config, members or [task], efficiency))
     if not found:
         raise ValueError(f"config {dict(pinned)} fits no kernel: {reasons[-1]}.")
     return sorted(found.values(), key=lambda candidate: candidate.microseconds)
@@ -82,6 +83,7 @@ def _completed(task: Task, given: Mapping[str, Any]) -> Config:
 
     # How wide a slice is orders the sums along a row, so under batch invariance it does not follow the tile.
     is_light = task.read_bytes == 0 and task.written_bytes <= 2 and task.strips == 1 and not task.batch_invariant
+    is_light &= not task.listed  # its selected arguments take registers
     width = max(task.least_slots, 128 if is_light else 64 // task.strips if task.batch_invariant else 64)
     slices = 1 if task.is_uneven else max(1, block_n // (task.strips * width))
     slices = min(slices, 16)
@@ -144,16 +146,25 @@ def _count(config: Config, task: Task) -> int:
 
 def _splits(config: Config, task: Task, pinned: Mapping[str, Any]) -> Iterator[Config]:
     yield config
-    if "split_k" in pinned or pinned.get("persistent") or task.batch_invariant or task.problem.ragged:
+    if "split_k" in pinned or pinned.get("persistent") or task.batch_invariant or task.problem.ragged or task.listed:
         return
     splits = min(task.target.multiprocessors // _count(config, task), _steps(config, task) // LEAST_SHARE, MAX_SPLITS)
     if splits > 1 and config.block_m * config.block_n < 128 * 128:
         yield replace(config, split_k=splits, persistent=False)
 
 
-def _estimate(config: Config, task: Task, efficiency: float) -> Candidate:
+def _estimate_all(config: Config, tasks: Sequence[Task], efficiency: float) -> Candidate:
+    """The mean over the tiles of the time that it would take if all were like that one."""
+    counts = [_count(config, task) for task in tasks]
+    total = sum(counts)
+    times = (
+        count / total * _estimate(config, one, efficiency, total) for one, count in zip(tasks, counts, strict=True)
+    )
+    return Candidate(config, total, sum(times))
+
+
+def _estimate(config: Config, task: Task, efficiency: float, count: int) -> float:
     target, itemsize, area = task.target, task.dtype.itemsize, config.block_m * config.block_n
-    count = _count(config, task)
     rate = efficiency * (BYTE_PRODUCTS / itemsize if task.on_tensor_cores else PLAIN_PRODUCTS)
     step = config.block_k * max(area / rate, (config.block_m + config.block_n) * itemsize / CACHE_BYTES)
     main = step * math.ceil(_steps(config, task) / config.split_k)
@@ -166,7 +177,7 @@ def _estimate(config: Config, task: Task, efficiency: float) -> Candidate:
     if config.split_k > 1:
         shares = config.split_k * task.problem.rows * task.problem.n * 4
         time += KERNEL_NS + 2 * shares / (CACHE_BYTES * target.multiprocessors / 2)
-    return Candidate(config, count, (time + KERNEL_NS) / 1000)
+    return (time + KERNEL_NS) / 1000
 
 
 def _pointwise(task: Task, pinned: Mapping[str, Any]) -> Config:

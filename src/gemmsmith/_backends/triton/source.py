@@ -28,6 +28,8 @@ class Source:
     warps: int
     stages: int
     contracts: bool  # a product may be fused into the addition that follows it
+    body: tuple[str, ...] = ()  # of the entry point, for a list to join with others
+    members: tuple[int, ...] = ()  # their places in the list, in the order that it takes their tensors
 
     @property
     def code(self) -> str:

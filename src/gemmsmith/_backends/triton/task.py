@@ -33,6 +33,12 @@ class Task:
     batch_invariant: bool
     tf32: bool  # fp32 operands may be cut to TF32
     writes_out: bool  # outputs are the caller's tensors, which may be captures too
+    listed: bool = False  # it is a member of a list
+
+    @property
+    def block(self) -> str:
+        """How a kernel spells the number of its block. A member counts from its own first."""
+        return "block" if self.listed else "tl.program_id(0)"
 
     @property
     def dtype(self) -> torch.dtype:
@@ -45,7 +51,8 @@ class Task:
 
     @property
     def has_copy_engine(self) -> bool:
-        return (self.target.capability or (0, 0)) >= (9, 0) and self.on_tensor_cores
+        """A list's blocks select their arguments, and a descriptor cannot be selected."""
+        return (self.target.capability or (0, 0)) >= (9, 0) and self.on_tensor_cores and not self.listed
 
     @property
     def batch(self) -> tuple[int, ...]:

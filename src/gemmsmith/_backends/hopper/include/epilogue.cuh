@@ -65,8 +65,8 @@ DEVICE void finish_epilogue(Epilogue& epilogue, const auto& p, Tile tile, Thread
 #pragma unroll(UNROLL ? STEPS / SPAN : 1)
   for (int span = 0; span < STEPS / SPAN; ++span) {
     await_span(thread, span);
-    // No reduction joins ragged rows, so a warp that has none here has nothing to do.
-    if (const Step step(tile, thread, span * SPAN); !RAGGED_ROWS || step.row < step.end) {
+    // Where no reduction joins the rows of several warps, one that has none here has nothing to do.
+    if (const Step step(tile, thread, span * SPAN); !(RAGGED_ROWS || (LISTED && !EXCHANGE_BYTES)) || step.row < step.end) {
       Parts parts;
       select(span, parts);
       epilogue.span(p, step, thread, parts);

@@ -16,19 +16,25 @@ DEVICE auto schedule_for(const auto& params) {
   else return DenseSchedule{params.shape};
 }
 
+// The kernel's argument is one product's `Params`, unless it is a list of them: see list_schedule.cuh.
+DEVICE const auto& params_of(const auto& params, const auto& schedule) { return params; }
+DEVICE const auto& first_params(const auto& params) { return params; }
+
 template <class Operands>
-DEVICE void produce(const auto& params) {
+DEVICE void produce(const auto& argument) {
   using Loader = typename Operands::Loader;
-  auto schedule = schedule_for<false>(params);
+  auto schedule = schedule_for<false>(argument);
+  const auto& first = params_of(argument, schedule);
   // Device memory would idle while the previous kernel ends and this one starts.
   if (const int start = schedule.start(); !RAGGED)
-    Loader{params.maps, params.shape, schedule.tile()}.prefetch(start, start + min(schedule.depth(), params.shape.prefetched));
+    Loader{first.maps, first.shape, schedule.tile()}.prefetch(start, start + min(schedule.depth(), first.shape.prefetched));
   await_previous_kernel();
   admit_next_kernel();
-  if (!is_wanted(params)) return;
+  if (!is_wanted(argument)) return;
 
   Ring ring;
   for (; !schedule.done(); schedule.advance()) {
+    const auto& params = params_of(argument, schedule);
     const Loader loader{params.maps, params.shape, schedule.tile(), schedule.terms()};
     if (RAGGED && schedule.depth() < Tickets::NOTICE) Tickets::ask();
 #pragma unroll 1
@@ -43,10 +49,10 @@ DEVICE void produce(const auto& params) {
     for (int stage = 0; stage < STAGES; ++stage, ring.advance()) ring.await_empty();
 }
 
-// `meanwhile(k)` runs while the tensor cores work on stage k. Of ragged rows, only the slabs that hold any are multiplied.
+// `meanwhile(k)` runs while the tensor cores work on stage k. Of ragged rows and of lists, only the slabs that hold any are multiplied.
 template <class Operands, int Slabs = SLABS>
 DEVICE void accumulate(typename Operands::Accumulator& acc, Ring& ring, int depth, int rows, const Thread& thread, auto meanwhile) {
-  if constexpr (RAGGED_ROWS && Slabs > FEWEST_SLABS)
+  if constexpr ((RAGGED_ROWS || LISTED) && Slabs > FEWEST_SLABS)
     if (rows <= 64 * (Slabs - 1)) return accumulate<Operands, Slabs - 1>(acc, ring, depth, rows, thread, meanwhile);
   u32 previous = 0;
   Turns::take(thread.consumer());
@@ -86,8 +92,8 @@ DEVICE void select_span(int span, const float (&acc)[SLABS][BLOCK_N / 2], Parts&
 }
 
 template <class Operands, class Epilogue, class Params>
-DEVICE void consume(const Params& params, Thread thread) {
-  auto schedule = schedule_for<true>(params);
+DEVICE void consume(const Params& argument, Thread thread) {
+  auto schedule = schedule_for<true>(argument);
   Ring ring;
   const auto pass_tile = [&] {
     if (!PINGPONG || schedule.done()) return;
@@ -96,13 +102,14 @@ DEVICE void consume(const Params& params, Thread thread) {
   };
   init_epilogue(thread);
   await_previous_kernel();
-  if (!is_wanted(params)) return;
+  if (!is_wanted(argument)) return;
   if (PINGPONG && thread.consumer() == 1) {
     Turns::hand_over(1, 0);
     pass_tile();
   }
   typename Operands::Accumulator acc;
   while (!schedule.done()) {
+    const auto& params = params_of(argument, schedule);
     const Tile tile = schedule.tile();
     Epilogue epilogue;
     start_epilogue(epilogue, params, tile, thread);
@@ -132,7 +139,7 @@ DEVICE void run_product(const Params& params) {
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);  // tells ptxas that all lanes agree
   if (warp == 0) {
     if (elected())
-      for (const TensorMap& map : params.maps) prefetch_map(map);
+      for (const TensorMap& map : first_params(params).maps) prefetch_map(map);
   } else if (elected()) {
     for (int stage = warp - 1; stage < STAGES; stage += 4 * CONSUMERS + 3) Ring::init(stage);  // lanes would take turns
     if (RAGGED && warp == 4 * CONSUMERS + 3) Queue::init(), Tickets::init();

@@ -1,0 +1,105 @@
+"""Runs the programs of a list's members around launches that they share, with no regard to gradients."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gemmsmith import _outs
+from gemmsmith._prepare import Prepared, Work
+from gemmsmith._run import KernelRunner, Numbers, Outs, runner_of
+
+Given = tuple[Sequence[Tensor], Sequence[Tensor], Numbers, Outs]  # what a member's own runner would take
+Bare = Callable[[Sequence[Tensor], list[int]], list[list[Tensor]]]
+
+
+class ListRunner:
+    """No member's `outs` may overlap anything of another's."""
+
+    def __init__(self, work: Work, prepared: Prepared) -> None:
+        self.members = list(map(runner_of, work.members, prepared.members))
+        whole, choice = runner_of(work, prepared), prepared.choice or prepared.triton
+        places = (kernel.source.members for kernel in choice.kernels) if choice else ()
+        self.launches = list(zip(whole.launches, places, strict=True)) if isinstance(whole, KernelRunner) else []
+        self.unfused = tuple(dict.fromkeys(entry for member in self.members for entry in member.unfused))
+
+    def __call__(self, calls: Sequence[Given]) -> list[list[Tensor]]:
+        begun, tensors, numbers = {}, {}, {}
+        for place, (member, (operands, inputs, own, outs)) in enumerate(zip(self.members, calls, strict=True)):
+            if isinstance(member, KernelRunner):
+                inputs, own, values, given = member.begin(inputs, own, outs if member.writes_out else ())
+                begun[place], numbers[place] = (inputs, own, values), own
+                tensors[place] = member.tensors(operands, inputs, values, given)
+        self.launch(tensors, numbers)
+        results = []
+        for place, (member, call) in enumerate(zip(self.members, calls, strict=True)):
+            if isinstance(member, KernelRunner):
+                made, outs = member.end(*begun[place]), call[3]
+                results.append(_outs.deliver(made, outs) if outs and not member.writes_out else made)
+            else:
+                results.append(member(*call))
+        return results
+
+    def launch(self, tensors: dict[int, list[Tensor]], numbers: dict[int, Numbers]) -> None:
+        """The kernels alone, given the tensors and numbers of each member that has any."""
+        for launch, places in self.launches:
+            addresses = [tensor.data_ptr() for place in places for tensor in tensors[place]]
+            launch(addresses, launch.pack_numbers(_interleaved(numbers[place] for place in places)))
+
+    def bare(self, calls: Sequence[Given]) -> Bare | None:
+        """The same call with nothing in it but allocations and launches, where it needs no more.
+
+        That takes each member's operands, inputs and outs in one list, and their addresses. None may overlap an out.
+        """
+        count = sum(
+            len(operands) + len(inputs) + sum(t is not None for t in outs) for operands, inputs, _, outs in calls
+        )
+        start, buffers, taken, numbers, results = 0, list[tuple[Any, Any]](), {}, {}, []
+        for place, (member, (operands, inputs, own, outs)) in enumerate(zip(self.members, calls, strict=True)):
+            kernel = member if isinstance(member, KernelRunner) else None
+            program = kernel.plan.program if kernel else member.program  # type: ignore[union-attr]
+            after, outputs = itertools.count(start + len(operands) + len(inputs)), program.outputs
+            at = {i: next(after) for i, out in zip(outputs, outs, strict=False) if out is not None}
+            stored = kernel.plan.stored if kernel else {i: program.nodes[i].dtype for i in outputs}
+            read = kernel.direct_reads(inputs) if kernel else []
+            is_empty = all(0 in program.nodes[i].shape for i in outputs) and len(stored) == len(outputs)
+            if read is None or not (kernel.writes_out or not at if kernel else is_empty):
+                return None
+            for i in (i for i in stored if i not in at):
+                at[i] = count + len(buffers)
+                buffers.append((program.nodes[i].shape, stored[i]))
+            if kernel:
+                scratch = range(count + len(buffers), count + len(buffers) + len(kernel.scratch))
+                buffers += [((size,), torch.uint8) for size in kernel.scratch]
+                taken[place] = [*(start + i for i in read), *map(at.__getitem__, stored), *scratch]
+                numbers[place] = (*own, *kernel.plan.numbers)
+            results.append([at[i] for i in outputs])
+            start = next(after)
+        launches = [
+            (
+                launch,
+                itemgetter(*(i for place in places for i in taken[place])),
+                launch.pack_numbers(_interleaved(numbers[place] for place in places)),
+            )
+            for launch, places in self.launches
+        ]
+
+        def run(tensors: Sequence[Tensor], addresses: list[int]) -> list[list[Tensor]]:
+            if buffers:
+                new = tensors[0].new_empty
+                made = [new(shape, dtype=dtype) for shape, dtype in buffers]
+                tensors, addresses = [*tensors, *made], [*addresses, *map(Tensor.data_ptr, made)]
+            for launch, select, packed in launches:
+                launch(select(addresses), packed)
+            return [[tensors[i] for i in own] for own in results]
+
+        return run
+
+
+def _interleaved(numbers: Iterable[Numbers]) -> Numbers:
+    return list(itertools.chain.from_iterable(itertools.zip_longest(*numbers, fillvalue=0)))
