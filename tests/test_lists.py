@@ -118,7 +118,7 @@ def test_a_long_list_takes_several_launches(hopper):
     check(hopper, a, b, launches=2, config={**SMALL, "pingpong": False})
 
 
-def test_a_new_length_and_new_sizes_need_no_new_kernel():
+def test_a_new_length_and_new_sizes_need_no_new_kernel(values_only):
     def source(sizes):
         (kernel,) = gs.explain(
             gs.grouped_matmul, *meta(sizes), config=SCHEDULES["turns, sharing a"] | {"block_n": 48}
@@ -128,7 +128,7 @@ def test_a_new_length_and_new_sizes_need_no_new_kernel():
     assert source([(80, 512, 256)] * 5) == source([(1 + 7 * g, 64 * g, 128 * g) for g in range(1, 9)])
 
 
-def test_an_operand_in_another_order_is_not_copied():
+def test_an_operand_in_another_order_is_not_copied(values_only):
     a, b = meta([(64, 256, 512)] * 3)
     b[1] = b[1].contiguous()
 
@@ -194,7 +194,7 @@ def test_bias_and_per_group_take_tensors(plain):
 
 @pytest.mark.filterwarnings("ignore::gemmsmith.FusionWarning")
 @pytest.mark.parametrize("epilogue", [lambda acc: acc.cumsum(0), lambda acc: acc[acc > 0]], ids=["tail", "values"])
-def test_what_cannot_fuse_still_runs(card, epilogue):
+def test_what_cannot_fuse_still_runs(card, values_only, epilogue):
     a, b = [card.integers(m, 16) for m in (3, 70)], [card.integers(24, 16).T for _ in range(2)]
     want = exact(a, b, epilogue)
     outs = [card.randn(*want[0].shape), None]
@@ -266,7 +266,7 @@ def assert_same_gradients(function, inputs, tolerance, used=slice(None)):
         assert (mine - right).norm() <= tolerance * right.norm()
 
 
-def test_gradients_reach_every_member(real):
+def test_gradients_reach_every_member(real, values_only):
     inputs = layer_inputs(real, [(70, 32, 24), (9, 48, 72), (0, 16, 8)], torch.float16)
 
     assert_same_gradients(lambda *given: layer(*given, backend=real.backend), inputs, 1e-2)
@@ -281,7 +281,7 @@ def test_members_may_be_frozen_or_unused(plain):
     assert_same_gradients(layer, inputs, 1e-5, slice(3))
 
 
-def test_the_backwards_products_are_lists():
+def test_the_backwards_products_are_lists(values_only):
     a, b = tree_map(torch.Tensor.requires_grad_, meta([(64, 256, 512), (200, 128, 64), (1, 64, 64)]))
 
     kernels = gs.explain(gs.grouped_matmul, a, b, config=SMALL).kernels
@@ -313,7 +313,7 @@ def test_a_compiled_list_has_the_same_values_and_gradients(plain, fresh_compiler
         assert_same_gradients(compiled, layer_inputs(plain, [(rows, 32, 24), (3, 48, 8)], torch.float32), 1e-5)
 
 
-def test_a_compiled_list_is_one_launch(card, fresh_compiler):
+def test_a_compiled_list_is_one_launch(card, values_only, fresh_compiler):
     a, b = lists(card, SIZES[:2])
     outs = [card.randn(70, 72), None]
     compiled = torch.compile(
