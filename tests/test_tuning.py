@@ -36,13 +36,15 @@ def tune(workload, **options):
 
 
 def favour_the_last(card, gain=0.5):
-    """The last config to enter a first race is the fastest. Returns a list of those."""
-    favoured = []
+    """The last config to enter a call's first race is its fastest. Returns a list of those."""
+    favoured, tuned = [], [None]
 
-    def race(contenders, *args):
-        if len(contenders) > 1 and not any(name in favoured for name in contenders):
+    def race(contenders, input_sets, *args):
+        if len(contenders) > 1 and input_sets is not tuned[-1]:
             favoured.append(list(contenders)[-1])
-        return {name: time * (1 - gain * (name in favoured)) for name, time in card.race(contenders, *args).items()}
+            tuned.append(input_sets)
+        times = card.race(contenders, input_sets, *args)
+        return {name: time * (1 - gain * (name in favoured[-1:])) for name, time in times.items()}
 
     _timing.race = race  # as_h100 restores it
     return favoured

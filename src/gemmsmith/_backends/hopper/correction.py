@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import json
 from importlib import resources
+from typing import Any
 
 import numpy as np
 from numpy import log, minimum
@@ -41,8 +42,8 @@ def features(
 ) -> Array:
     """A row for each of these places among the estimates."""
 
-    def at(values: Array | float) -> Array:
-        return np.broadcast_to(values, found.nanoseconds.shape)[places]
+    def at(values: Any) -> Array:
+        return np.asarray(np.broadcast_to(values, found.nanoseconds.shape)[places])
 
     total, splits, waves = at(found.nanoseconds), at(found.splits), at(found.waves)
     down, across = at(found.down), at(found.across)
