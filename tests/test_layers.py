@@ -32,13 +32,14 @@ LAYERS = [
     ["_two_steps"],
     ["_prepare", "_outs", "_warn"],
     ["_request", "_overlap"],
+    ["_quantized"],
     ["_backends.hopper", "_backends.triton"],
     ["_backends.reference"],
     ["_backends"],
     ["_cache"],
     ["_epilogue"],
     ["_dynamo"],
-    ["_ir", "_problem", "_target", "_errors", "_torch", "_bounded", "_invariance", "_timing"],
+    ["_ir", "_formats", "_problem", "_target", "_errors", "_torch", "_bounded", "_invariance", "_timing"],
 ]
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
 

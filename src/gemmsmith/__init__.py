@@ -3,11 +3,14 @@
 from gemmsmith._errors import EpilogueError, FusionWarning, RetraceWarning, TableError
 from gemmsmith._explain import explain
 from gemmsmith._flex import flex_gemm
+from gemmsmith._formats import Format
 from gemmsmith._grouped import grouped_matmul, per_group
 from gemmsmith._invariance import batch_invariant
 from gemmsmith._loss import linear_cross_entropy
 from gemmsmith._moe.entry import moe
 from gemmsmith._products import linear, matmul, mm_plus_mm
+from gemmsmith._quantized.entry import quantize
+from gemmsmith._quantized.tensor import QuantizedTensor
 from gemmsmith._tables.scope import record, use_table
 from gemmsmith._tables.table import Table
 from gemmsmith._tables.workload import Workload
@@ -16,7 +19,9 @@ from gemmsmith._tuner.offline import tune
 __version__ = "0.1.0"
 __all__ = [
     "EpilogueError",
+    "Format",
     "FusionWarning",
+    "QuantizedTensor",
     "RetraceWarning",
     "Table",
     "TableError",
@@ -31,6 +36,7 @@ __all__ = [
     "mm_plus_mm",
     "moe",
     "per_group",
+    "quantize",
     "record",
     "tune",
     "use_table",

@@ -16,6 +16,7 @@ import torch
 import torch._guards
 from torch.utils._device import DeviceContext, _device_constructors
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 _C: Any = torch._C  # its stubs leave out much of what is used here
 
@@ -216,6 +217,13 @@ def function_arguments_swapped(swap: Callable[[Any], Any]) -> Iterator[None]:
                 _swaps[thread] = outer
             if not _swaps:
                 del base.apply
+
+
+# For a subclass that holds no memory of its own, and sees ops only as they are dispatched.
+wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+no_torch_function: Any = _C._disabled_torch_function_impl
+leaves: Callable[[Any], list[Any]] = tree_leaves
+map_only: Callable[..., Any] = tree_map_only
 
 
 def has_own_dispatch(tensor: torch.Tensor) -> bool:
