@@ -311,3 +311,9 @@ def runs_while_compiling(function: Callable[[str], None]) -> Callable[[str], Non
     """Has Dynamo call `function` rather than trace it: `assume_constant_result`, without importing Dynamo."""
     cast(Any, function)._dynamo_marked_constant = True
     return function
+
+
+def inductor_config() -> Any:
+    from torch._inductor import config  # takes a second
+
+    return config
