@@ -174,8 +174,10 @@ def test_the_error_is_torchaos(theirs, x, dtype):
 def test_the_error_does_not_overflow_in_fp16(device):
     x = (torch.randn(64, 64, device=device) * 5000).half()
     y = x * 1.01
+    error = ours.compute_error(x, y)
 
-    assert_close(ours.compute_error(x, y), 20 * (x.double().norm() / (x.double() - y.double()).norm()).log10())
+    assert error.dtype == FP16
+    assert_close(error, 20 * (x.double().norm() / (x.double() - y.double()).norm()).log10())
 
 
 @some

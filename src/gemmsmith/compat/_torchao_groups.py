@@ -157,7 +157,7 @@ def _grouped(w: Tensor, size: int) -> Tensor:
     width = w.shape[1]
     if size < 2 or width % min(size, width):
         raise ArgumentError(f"the group size must be at least 2 and divide the {width} columns, which {size} does not")
-    return w.unflatten(1, (max(width // size, 1), min(size, width)))
+    return torch.unflatten(w, 1, (max(width // size, 1), min(size, width)))
 
 
 def _takes_nibbles(q: Tensor, bits: int) -> bool:

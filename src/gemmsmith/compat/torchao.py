@@ -74,9 +74,10 @@ __all__ = [
 
 def compute_error(x: Tensor, y: Tensor) -> Tensor:
     """The ratio of the signal `x` to the noise `x - y`, in decibels."""
-    dtype = torch.promote_types(x.dtype, y.dtype)
+    both_half = x.dtype == y.dtype == torch.float16
     x, y = (t.float() if t.dtype == torch.float16 else t for t in (x, y))  # a norm soon passes 65504
-    return (20 * (torch.linalg.vector_norm(x) / torch.linalg.vector_norm(x - y)).log10()).to(dtype.to_real())
+    decibels = 20 * torch.log10(torch.linalg.vector_norm(x) / torch.linalg.vector_norm(x - y))
+    return decibels.half() if both_half else decibels
 
 
 def dynamically_quantize_per_channel(
