@@ -136,15 +136,18 @@ def test_in_bfloat16_they_are_as_near_as_eagers_and_save_no_more(plain, name):
         ("rms per head", 2),
     ],
 )
-def test_the_backward_is_one_kernel_and_at_most_a_fold(card, name, kernels):
+def test_the_backward_is_one_kernel_and_at_most_a_fold(card, name, kernels, request):
+    if name in ("residual", "residual and squares", "rms per head"):  # test_pointwise_kernel.py compiles their like
+        request.getfixturevalue("values_only")
     operands, epilogue, *args = case(card, name, BF16)
     check(card, operands, epilogue, *args, slack=2 if name == "logsumexp" else 1)  # it exponentiates a rounded result
 
     report = gs.explain(gs.linear, *operands, epilogue, *args)
     assert "Not fused" not in str(report)
     if card.backend == "hopper":  # Triton's split sums take a second kernel
-        assert_compiles_cleanly(report)
         assert sum(kernel.stage == "backward" for kernel in report.kernels) <= kernels + 2  # and two products
+        if card.compiles:
+            assert_compiles_cleanly(report)
 
 
 @pytest.mark.usefixtures("values_only")
