@@ -126,7 +126,7 @@ def run(text, name, params, spans, *, grid, block, cluster=1, shared_bytes=0, de
     size, alignment = (ctypes.c_int * 2).in_dll(library, "params_layout")
     if not size - alignment < len(params) <= size:
         raise KernelError(f"Params takes {size} bytes, and {len(params)} were packed")
-    if size > 32764:
+    if size > 31 << 10:  # see PARAMETER_BYTES
         raise KernelError(f"A launch cannot take {size} bytes of parameters")
     if not (grid > 0 and grid % cluster == 0 and 0 < block <= 1024 and shared_bytes <= 227 * 1024):
         raise KernelError(f"No such launch is possible: {grid=}, {block=}, {cluster=}, {shared_bytes=}")

@@ -71,6 +71,8 @@ SPILL = 1.3
 SHARING_CODE = 1.015
 NARROW_STEPS = 1.05  # of 16 groups, in a large tile
 NARROW_BOXES = 1.02  # of a B whose columns are neighbours in memory
+TALL_RAGGED = 1.12  # in a group's last tile, one consumer often has all the rows
+GATHERED_ROW = 1.9  # what a line adds where lanes copy it
 SHALLOW = 1.02  # three stages or two, with no captures to make room for
 
 
@@ -151,8 +153,9 @@ def estimate(k: Kernels, demand: Demand, sizes: Sizes, split_k: Array, split_all
     down, across = ceil(sizes.m / (k.block_m * k.cluster_m)), ceil(sizes.groups / (groups * k.cluster_n))
     products = _products(k)
     if demand.ragged == "rows":  # a group's last tile is half full on average, and its empty slabs are skipped
-        down, slabs = maximum(sizes.m / (k.block_m * k.cluster_m) + 0.5, 1), k.block_m / 64
-        products = products * minimum(1 - (0.5 - 0.5 / slabs) / (down * k.cluster_m), ceil(sizes.m / 64) / slabs)
+        filling, slabs = sizes.m / (k.block_m * k.cluster_m), k.block_m / 64
+        down = maximum(filling + 0.5 + 0.5 * np.exp(-2 * filling), 1)  # some groups are well above the mean
+        products = products * minimum(1 - (0.5 - 0.5 / slabs) / (down * k.cluster_m), ceil(sizes.m / 64 + 0.5) / slabs)
     elif demand.listed:  # so are those of a member's last tile
         slabs, last_rows = k.block_m / 64, sizes.m - (down - 1) * k.block_m * k.cluster_m
         products = products * (down - 1 + minimum(ceil(last_rows / 64) / slabs, 1)) / down
@@ -197,6 +200,8 @@ def estimate(k: Kernels, demand: Demand, sizes: Sizes, split_k: Array, split_all
     total = total * where((k.step_groups == 16) & (k.accumulators > 64), NARROW_STEPS, 1)
     total = total * where(demand.b_k_major, 1, where(k.b_box < 64, NARROW_BOXES, 1))
     total = total * where((k.stages < 4) & (demand.read_bytes == 0), SHALLOW, 1)
+    if demand.ragged == "rows":
+        total = total * where(k.block_m == 256, TALL_RAGGED, 1)
     bounds = {
         "tensor cores": whole * multiplying + last * last_multiplying,
         "loads from L2": whole * loading + last * last_loading,
@@ -236,7 +241,7 @@ def _loads(
     filled: Array,
 ) -> Array:
     """What it takes to fill one stage: the slowest of this multiprocessor's port, L2, and the wait for a load."""
-    landing = RECEIVED_LINE * (rows + k.block_n)
+    landing = RECEIVED_LINE * (rows + k.block_n) + GATHERED_ROW * rows * demand.gathers
     landing = landing + FILLED_LINE * minimum(filled, k.block_n / k.cluster_m) * demand.b_k_major
     serving, cluster = 0 * landing, k.cluster_m * k.cluster_n
     sides = (

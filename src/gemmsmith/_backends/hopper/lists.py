@@ -20,7 +20,9 @@ from gemmsmith._backends.hopper.rank import WORTH_LEAVING, Candidate, Ranking, i
 from gemmsmith._backends.hopper.source import Source
 from gemmsmith._backends.hopper.task import Task
 
-PARAMETER_BYTES = 32764  # of one launch
+# Of one launch. The driver allows 32764, but they follow its own constants, and a load that is indexed past the
+# first 32 KiB of all those wraps around.
+PARAMETER_BYTES = 31 << 10
 CAPACITIES = (4, 8)  # and the most that fit. A launch copies all of its argument, and each capacity is a kernel
 
 
