@@ -21,7 +21,7 @@ from gemmsmith._backends.triton import lists as triton_lists
 from gemmsmith._backends.triton.task import Task as TritonTask
 from gemmsmith._epilogue.plan import Plan, plan
 from gemmsmith._ir import HALF_DTYPES, Program, held
-from gemmsmith._problem import Layout, Problem, contiguous_strides
+from gemmsmith._problem import UNCODED, Codings, Layout, Problem, contiguous_strides
 from gemmsmith._target import Target
 
 MAX_SIZE = 2**31 - 1024  # rows, columns and depth are 32-bit in a kernel, and tiles overhang them
@@ -38,6 +38,7 @@ class Settings(NamedTuple):
     only_if: int | None = None  # the slot of a 0-d bool. Where it is false, the outputs may be left as they are
     tuned: bool = False
     tf32: bool | None = None  # in place of PyTorch's switch
+    codings: Codings = UNCODED
 
     @property
     def uses_tf32(self) -> bool:
@@ -120,7 +121,7 @@ def _prepare_list(work: Work, target: Target) -> Prepared:
 def _planned(work: Work, target: Target) -> tuple[Prepared, Task | TritonTask | None, dict[str, Any]]:
     """All but the kernels; their task, if there are any; and the fields of their config that are pinned."""
     program, settings, shape = work.program, work.settings, work.program.nodes[0].shape
-    problem = Problem.of(work.operands) if work.operands else Problem.without_product(shape)
+    problem = Problem.of(work.operands, settings.codings) if work.operands else Problem.without_product(shape)
     backend, why = backend_for(settings.backend, problem, target)
     pinned = _pinned(dict(settings.config), backend, settings.backend)
     inputs = [_input_layout(tensor, work.device) for tensor in work.inputs]

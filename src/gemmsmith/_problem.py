@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -50,6 +50,30 @@ class Ragged:
     source_rows: int = 0
 
 
+class Coding(NamedTuple):
+    """What a kernel must do to read an operand of codes. Scales that are the same all along the sum are not its concern.
+
+    A packed `b` is uint8 `[.., bytes, n]`, in the woven order. Scales and zero points are `[.., lines, blocks]`, where a
+    line is a row of `a` or a column of `b`. They follow all other operands: `a`'s scales, `b`'s, and its zero points.
+    """
+
+    packed: Literal["int4", "e2m1"] | None = None  # or else the operand's dtype is that of its codes
+    block: tuple[int, int] | None = None  # the lines, and the terms, that share a scale
+    has_zero_points: bool = False
+
+    @property
+    def tensors(self) -> int:
+        return (self.block is not None) + self.has_zero_points
+
+
+Codings = tuple[Coding, Coding]  # of a and b
+UNCODED: Codings = (Coding(), Coding())
+
+
+class NoDirectPath(ValueError):
+    """The back end's kernels cannot read these codes as they are. The operand must be widened first."""
+
+
 @dataclass(frozen=True)
 class Problem:
     """The sum of the pairs' products."""
@@ -59,6 +83,8 @@ class Problem:
     n: int
     pairs: tuple[Pair, ...]
     ragged: Ragged | None = None
+    codings: Codings = UNCODED
+    scales: tuple[Layout, ...] = ()  # and zero points, as `Coding` orders them. Each has a stride between groups
 
     @property
     def has_ragged_rows(self) -> bool:
@@ -67,7 +93,7 @@ class Problem:
     @property
     def operands(self) -> int:
         """How many there are. They come first among a kernel's tensors."""
-        return 2 * len(self.pairs) + (1 + bool(self.ragged.source_rows) if self.ragged else 0)
+        return 2 * len(self.pairs) + (1 + bool(self.ragged.source_rows) if self.ragged else 0) + len(self.scales)
 
     @property
     def batches(self) -> int:
@@ -82,8 +108,12 @@ class Problem:
         return Problem((), math.prod(shape[:-1]), math.prod(shape[-1:]), ())
 
     @staticmethod
-    def of(operands: Sequence[torch.Tensor]) -> Problem:
+    def of(operands: Sequence[torch.Tensor], codings: Codings = UNCODED) -> Problem:
         """The problem `a @ b + c @ d`, for operands of two axes or more that are known to fit, or a grouped one."""
+        if codings != UNCODED:
+            count = len(operands) - sum(coding.tensors for coding in codings)
+            scales = (Layout(x.dtype, (0, *x.stride())[-3:], x.data_ptr() % ALIGNMENT) for x in operands[count:])
+            return replace(Problem.of(operands[:count]), codings=codings, scales=tuple(scales))
         if is_grouped(operands):
             return _grouped(*operands)
         batch = broadcast(*(operand.shape[:-2] for operand in operands))
