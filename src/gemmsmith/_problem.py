@@ -51,10 +51,10 @@ class Ragged:
 
 
 class Coding(NamedTuple):
-    """What a kernel must do to read an operand of codes. Scales that are the same all along the sum are not its concern.
+    """How a kernel reads an operand of codes. Scales that are the same all along the sum are the epilogue's concern.
 
-    A packed `b` is uint8 `[.., bytes, n]`, in the woven order. Scales and zero points are `[.., lines, blocks]`, where a
-    line is a row of `a` or a column of `b`. They follow all other operands: `a`'s scales, `b`'s, and its zero points.
+    A packed `b` is uint8 `[.., bytes, n]`, in the woven order. Scales and zero points are `[.., lines, blocks]`, where
+    a line is a row of `a` or a column of `b`. They follow all other operands: `a`'s scales, `b`'s, and its zero points.
     """
 
     packed: Literal["int4", "e2m1"] | None = None  # or else the operand's dtype is that of its codes
