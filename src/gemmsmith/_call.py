@@ -74,9 +74,9 @@ def call(
 
 
 def autocast(operands: Sequence[Any]) -> tuple[Sequence[Any], Hashable]:
-    """The operands as `F.linear` would cast them, and the dtype in force."""
-    kind = operands[0].device.type if isinstance(operands[0], Tensor) else None
-    if kind is None or not torch.amp.is_autocast_available(kind) or not torch.is_autocast_enabled(kind):
+    """The operands as `F.linear` would cast them, and the dtype in force. Dynamo traces this too."""
+    kind = operands[0].device.type if isinstance(operands[0], Tensor) else "meta"
+    if kind == "meta" or not torch.is_autocast_enabled(kind):
         return operands, "elsewhere"
     dtype = torch.get_autocast_dtype(kind)
     return [x.to(dtype) if isinstance(x, Tensor) and x.dtype in FLOATS else x for x in operands], dtype

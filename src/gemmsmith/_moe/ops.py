@@ -20,7 +20,7 @@ from gemmsmith._compile.body import Body, layout
 from gemmsmith._compile.lower import as_tensor
 from gemmsmith._compile.replay import Replay, decode
 from gemmsmith._moe import programs
-from gemmsmith._moe.arguments import Tensors
+from gemmsmith._moe.arguments import Tensors, narrowed
 from gemmsmith._moe.call import ready
 from gemmsmith._moe.layer import Layer
 from gemmsmith._product_gradients import Operand
@@ -54,9 +54,9 @@ def unpacked(name: str, tensors: Sequence[Any]) -> tuple[Tensors, list[Any]]:
 
 def emit(body: Body, tensors: Tensors, captured: list[Tensor], sizes: list[Any], floats: list[Any]) -> Tensor:
     """Raises `Unfit`."""
-    present, kind = [t for t in tensors if t is not None], tensors.x.device.type
+    present, narrow = [t for t in tensors if t is not None], narrowed(tensors)[1]
     # A compiled graph runs with autocast off.
-    ambient = (kind, torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else None
+    ambient = (tensors.x.device.type, narrow) if isinstance(narrow, torch.dtype) else None
     trains = torch.is_grad_enabled() and any(t.requires_grad for t in (*present, *captured))
     described = [layout(value) for value in (*present, *captured, *sizes, *floats)]
 
