@@ -29,7 +29,7 @@ INTERPRETED = (
     *("uneven split", "residual and scale", "sum of a slice", "columns of a cat", "groups of 12", "gate in blocks"),
     *("attention inputs", "a short row", "triton-4 rows", "fed_back_along_rows", "square_blocks", "nan_and_infinity"),
     *("one_column_of_each_row", "tables_indexed_by_row", "captures_of_any_dtype", "accumulates_in_place"),
-    "a_layer_of_experts",
+    *("a_layer_of_experts", "their_gradient_with_no_copy"),
     *("awkward_sizes", "batches_broadcast", "nothing_is_written_beside", "operand_orders", "unaligned_views"),
 )
 

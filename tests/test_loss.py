@@ -10,7 +10,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 import gemmsmith as gs
-from gemmsmith import _inner, _loss_chunks
+from gemmsmith import _inner, _loss_chunks, _run
 from gemmsmith._loss_logits import _exponentials
 
 pytestmark = pytest.mark.filterwarnings("error::gemmsmith.FusionWarning", "error::gemmsmith.RetraceWarning")
@@ -338,6 +338,14 @@ def test_no_allocation_is_near_the_size_of_the_logits(reduction):
 
     logits_bytes = 4096 * 500 * 2
     assert logits_bytes / 20 < max(event.self_cpu_memory_usage for event in watched.events()) < logits_bytes / 3
+
+
+@pytest.mark.usefixtures("values_only")
+def test_logits_become_their_gradient_with_no_copy(machine):
+    with mock.patch.object(_run, "copy_alike", wraps=_run.copy_alike) as copy:
+        check(*problem(machine, dtype=torch.bfloat16))
+
+    copy.assert_not_called()
 
 
 @pytest.mark.usefixtures("real_card")

@@ -147,7 +147,8 @@ class Task:
             whole = [piece for piece in segment.pieces if piece.grain == (1, 1)]
             written = {(piece.node, dot(piece.position, self.layouts[piece.node].strides)) for piece in whole}
             for load in loads(segment.values):
-                safe = {n for n, at in written if (at, self.layouts[n].dtype) == (load.address, load.dtype)}
+                place = load.address, load.dtype.itemsize
+                safe = {n for n, at in written if (at, self.layouts[n].dtype.itemsize) == place}
                 pairs -= {(node, load.node) for node in plan.stored if load.lookup or load.groups or node not in safe}
                 pairs -= {(node, ids.node) for node in plan.stored for ids in load.id_loads()}
         return {(node, plan.program.nodes[i].args[0]) for node, i in pairs}
