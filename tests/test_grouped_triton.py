@@ -234,7 +234,7 @@ def test_tiles_suit_the_rows_that_a_group_has(uncompiled):
 
 def test_a_grouped_sum_is_not_split(uncompiled):
     for call in (experts(4, 8), gradients(4, 65536)):
-        with pytest.raises(ValueError, match=r"split_k=2.*grouped"):
+        with pytest.raises(ValueError, match=r"split_k must be 1.*grouped"):
             chosen("h100", call, split_k=2)
 
 

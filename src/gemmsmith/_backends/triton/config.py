@@ -57,7 +57,7 @@ def conflict(config: Config, task: Task) -> str | None:
     if task.listed and config.persistent:
         return "persistent=True is not possible, as each tile of a list has a block of its own"
     if (task.problem.ragged or task.listed) and config.split_k > 1:
-        return f"split_k={config.split_k} is not possible, as the sums of a grouped product are never split"
+        return "split_k must be 1: the sums of a grouped product are not split"
     if config.block_n < (least := task.strips * task.least_slots):
         return f"block_n must be at least {least}, to hold the columns that meet in this epilogue"
     if config.block_m < task.least_rows:
