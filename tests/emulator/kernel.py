@@ -73,6 +73,16 @@ def _emulate():
     return emulate
 
 
+def _prelude():
+    """A header beside its precompiled form. Where g++ refuses that, it reads the plain one."""
+    header = _build(PRELUDE, (*KERNEL_FLAGS, "-c", "-x", "c++-header"), ".h.gch").with_suffix("")
+    if not header.exists():
+        with tempfile.TemporaryDirectory(dir=header.parent) as folder:
+            (draft := Path(folder, "draft")).write_text(PRELUDE, encoding="utf-8")
+            draft.replace(header)
+    return header
+
+
 @functools.cache
 def _ptx():
     """The header as it stands in a kernel's source."""
@@ -92,9 +102,8 @@ def _compile(text, name):
 extern "C" [[gnu::no_sanitize_address]] void entry(const {argument}* params) {{ {name}(*params); }}
 extern "C" const int params_layout[] = {{sizeof({argument}), alignof({argument})}};
 """
-    prelude = _build(PRELUDE, (*KERNEL_FLAGS, "-c", "-x", "c++-header"), ".h.gch")
     # The runtime has loaded the standard libraries, and linking with them again takes a fifth of the time.
-    return _library(source, (*KERNEL_FLAGS, "-include", prelude.with_suffix(""), "-nostdlib"))
+    return _library(source, (*KERNEL_FLAGS, "-include", _prelude(), "-nostdlib"))
 
 
 def encode(described, address):
