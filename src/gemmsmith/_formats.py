@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import functools
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +28,7 @@ ELEMENTS = {
     "e2m1": Element(4, torch.uint8, 6.0),
 }
 SCALE_DTYPES = (*FLOATS, E4M3, E8M0)
+_SCALE_WORDS = {None: "same", **{dtype: str(dtype).removeprefix("torch.") for dtype in SCALE_DTYPES}}
 ZERO_POINTS = ("none", "int", "float")
 
 
@@ -46,6 +48,7 @@ class Format:
     block: tuple[int, int] = (1, -1)
     scale_dtype: torch.dtype | None = torch.float32
     zero_point: str = "none"
+    _text: str = field(init=False)  # stands for the format in keys, compiled graphs and saved tensors
 
     def __post_init__(self) -> None:
         if not isinstance(self.element, str) or self.element not in ELEMENTS:
@@ -65,11 +68,13 @@ class Format:
             raise ValueError(f"zero_point={self.zero_point!r} needs an integer element, not {self.element!r}.")
         if self.zero_point != "none" and self.scale_dtype in (E4M3, E8M0):
             raise ValueError(f"zero_point={self.zero_point!r} needs scales of 16 or 32 bits, not {self.scale_dtype}.")
+        text = f"{self.element} {block[0]} {block[1]} {_SCALE_WORDS[self.scale_dtype]} {self.zero_point}"
+        object.__setattr__(self, "_text", text)
 
     @property
     def name(self) -> str | None:
         """None for a custom format."""
-        return _NAMES.get(fields(self))
+        return _NAMES.get(self._text)
 
     @property
     def bits(self) -> int:
@@ -79,21 +84,25 @@ class Format:
     def __eq__(self, other: object) -> bool:
         if isinstance(other, str):
             return self.name == other
-        return fields(self) == fields(other) if isinstance(other, Format) else NotImplemented
+        return self._text == other._text if isinstance(other, Format) else NotImplemented
 
     def __hash__(self) -> int:
-        return hash(self.name or fields(self))
+        return hash(self.name or self._text)
 
     def __repr__(self) -> str:
-        return "Format(element={!r}, block={}, scale_dtype={}, zero_point={!r})".format(*fields(self))
+        scales = f"scale_dtype={self.scale_dtype}, zero_point={self.zero_point!r}"
+        return f"Format(element={self.element!r}, block={self.block}, {scales})"
 
     def __str__(self) -> str:
         return self.name or repr(self)
 
 
-def fields(format: Format) -> tuple[str, tuple[int, int], torch.dtype | None, str]:
-    """Plain data, from which `Format(*fields)` makes the format again."""
-    return format.element, format.block, format.scale_dtype, format.zero_point
+@functools.lru_cache(maxsize=256)
+def parsed(text: str) -> Format:
+    """The format whose `_text` this is."""
+    element, rows, columns, scales, zero_point = text.split()
+    dtypes: dict[str, Any] = {word: dtype for dtype, word in _SCALE_WORDS.items()}
+    return Format(element, (int(rows), int(columns)), dtypes.get(scales, scales), zero_point)
 
 
 NAMED = {
@@ -107,7 +116,7 @@ NAMED = {
     "mxfp4": Format("e2m1", (1, 32), E8M0),
     "mxfp8": Format("e4m3", (1, 32), E8M0),
 }
-_NAMES = {fields(format): name for name, format in NAMED.items()}
+_NAMES = {format._text: name for name, format in NAMED.items()}
 
 
 def as_format(given: Any, argument: str = "format") -> Format:

@@ -222,8 +222,14 @@ def function_arguments_swapped(swap: Callable[[Any], Any]) -> Iterator[None]:
 # For a subclass that holds no memory of its own, and sees ops only as they are dispatched.
 wrapper: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 no_torch_function: Any = _C._disabled_torch_function_impl
+below_autograd: Guard = _C._AutoDispatchBelowADInplaceOrView
+are_views: Callable[[torch.Tensor, torch.Tensor], bool] = _C._is_alias_of
 leaves: Callable[[Any], list[Any]] = tree_leaves
 map_only: Callable[..., Any] = tree_map_only
+
+
+def set_data(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    _C.TensorBase.data.__set__(tensor, other)
 
 
 def has_own_dispatch(tensor: torch.Tensor) -> bool:

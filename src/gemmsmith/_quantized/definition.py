@@ -139,8 +139,11 @@ def _outer(x: Tensor, peak: float, given: Tensor | None) -> Tensor:
         sizes = x.abs()
         given = _divided(torch.where(sizes < math.inf, sizes, 0.0).amax((-2, -1), keepdim=True), peak * LARGEST_E4M3)
     given = x.new_ones(()) if given is None else given.float()
-    rows = given.shape[-2] if given.ndim > 1 else 1
-    return _valid(given).clamp(min=LEAST_OUTER).expand(*x.shape[:-2], rows, 1)
+    return _valid(given).clamp(min=LEAST_OUTER).expand(outer_shape(x, given))
+
+
+def outer_shape(x: Tensor, given: Tensor | float | None) -> tuple[int, ...]:
+    return (*x.shape[:-2], given.shape[-2] if isinstance(given, Tensor) and given.ndim > 1 else 1, 1)
 
 
 def _rounded(wanted: Tensor, dtype: torch.dtype) -> Tensor:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith._formats import FLOATS, Format, as_format, has_outer_scale, scales_shape
-from gemmsmith._quantized import convert, outside, views  # noqa: F401  (`views` registers its rules)
+from gemmsmith._quantized import convert, copies, outside  # noqa: F401  (`copies` registers its rules)
 from gemmsmith._quantized.tensor import QuantizedTensor, straight_through, wrap
 
 

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gemmsmith._formats import ELEMENTS, Format, scales_shape, zero_point_dtype
+from gemmsmith._formats import ELEMENTS, Format, has_outer_scale, scales_shape, zero_point_dtype
 from gemmsmith._problem import contiguous_strides
 
 RUN = 32  # rows of 4-bit codes are padded to runs of this many, which are 16 bytes
@@ -45,6 +45,14 @@ class Parts(NamedTuple):
         codes, scales, zero_points, outer, order = (None if t is None else function(t) for t in self[2:7])
         assert codes is not None and scales is not None
         return Parts(self.format, shape or self.shape, codes, scales, zero_points, outer, order, self.woven)
+
+
+def assembled(format: Format, shape: tuple[int, ...], tensors: Sequence[Tensor], woven: bool) -> Parts:
+    """From the values of `Parts.tensors`, in their order."""
+    codes, scales, *rest = tensors
+    zero_points = rest.pop(0) if rest and format.zero_point != "none" else None
+    outer = rest.pop(0) if rest and has_outer_scale(format) else None
+    return Parts(format, shape, codes, scales, zero_points, outer, next(iter(rest), None), woven and format.bits == 4)
 
 
 def codes_shape(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -11,6 +11,7 @@ A product reads three attributes, each at the cost of a look-up:
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
 import sys
@@ -21,13 +22,24 @@ import torch
 from torch import Tensor
 
 from gemmsmith import _torch
-from gemmsmith._formats import FLOATS, Format, as_format
+from gemmsmith._formats import FLOATS, Format, as_format, parsed
 from gemmsmith._problem import ALIGNMENT, contiguous_strides
-from gemmsmith._quantized import convert, outside
-from gemmsmith._quantized.parts import Parts, plain_codes
+from gemmsmith._quantized import convert, outside, shards
+from gemmsmith._quantized.parts import Parts, assembled, plain_codes
 
 Made = TypeVar("Made", bound=Tensor)
 Rule = Callable[..., Any]
+SAVED_VERSION = 1  # of what `torch.save` writes. `restore` must go on reading every earlier one.
+
+_OWN_ATTRIBUTES = ("_parts", "_transposed", "_writable", "_key")
+# The attribute for each part. A compiled function may read those that the tensor is flattened to.
+_ATTRIBUTES = {
+    "codes": "_codes",
+    "scales": "scales",
+    "zero_points": "zero_points",
+    "outer": "outer_scale",
+    "order": "_order",
+}
 _rules: dict[Any, Rule] = {}
 
 
@@ -40,6 +52,7 @@ class QuantizedTensor(Tensor):
 
     _parts: Parts
     _transposed: bool
+    _writable = True  # False for a view that shares scales with what it does not show, or holds copies of them
 
     __torch_function__ = _torch.no_torch_function
 
@@ -132,9 +145,101 @@ class QuantizedTensor(Tensor):
         notes += [f"device='{self.device}'"] * (not self.is_cpu) + ["requires_grad=True"] * self.requires_grad
         return f"QuantizedTensor({', '.join(notes)})"
 
+    def __setitem__(self, index: Any, value: Any) -> None:
+        view = self[index]
+        if not isinstance(view, QuantizedTensor) or not _torch.are_views(view._parts.codes, self._parts.codes):
+            raise RuntimeError("These elements of a QuantizedTensor cannot be set. Dequantize it first.")
+        view.copy_(value if isinstance(value, Tensor) else torch.tensor(value))
+
+    def tolist(self) -> Any:
+        return values(self, self.dtype).tolist()
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        """PyTorch's own would take the other's shape and leave our parts."""
+        if not isinstance(other, QuantizedTensor):
+            raise RuntimeError("The data of a QuantizedTensor cannot become a plain tensor. Replace the tensor itself.")
+        _torch.set_data(self, other)
+        self._parts, self._transposed, self._writable = other._parts, other._transposed, other._writable
+        vars(self).pop("_key", None)
+
+    def _attributes(self) -> dict[str, Any]:
+        """What others have set on it, such as the mark of a parameter."""
+        return {name: value for name, value in vars(self).items() if name not in _OWN_ATTRIBUTES}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        made = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+        vars(made).update(copy.deepcopy(self._attributes(), memo))
+        return made
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        parts = self._parts
+        saved = {
+            "format": parts.format._text,
+            "shape": parts.shape,
+            "tensors": list(parts.tensors.values()),
+            "woven": parts.woven,
+            "dtype": self.dtype,
+            "transposed": self._transposed,
+            "flat": self.ndim == 1,
+            "requires_grad": self.requires_grad,
+            "parameter": isinstance(self, torch.nn.Parameter),
+        }
+        return restore, (SAVED_VERSION, saved)
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        parts = self._parts
+        names = [_ATTRIBUTES[name] for name in parts.tensors]
+        if parts.format.bits == 8 and parts.order is None:
+            names[0] = "codes"
+        line = parts.shape[-1] if self.ndim == 1 else None
+        return names, (parts.format._text, self.dtype, parts.woven, self._transposed, line)
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], context: Any, shape: Sequence[int], strides: Any) -> Tensor:
+        text, dtype, woven, transposed, line = context
+        tensors = [inner[name] for name in ("codes", *_ATTRIBUTES.values()) if name in inner]
+        stored = (*tensors[0].shape[:-1], shape[-2 if transposed else -1] if line is None else line)
+        parts = assembled(parsed(text), stored, tensors, woven)
+        return wrap(parts, dtype, transposed, line is not None, (shape, strides))
+
+    def __coerce_tangent_metadata__(self) -> Tensor:
+        """The gradient of a quantized tensor is a plain one."""
+        return values(self, self.dtype)
+
+    @property
+    def _codes(self) -> Tensor:
+        return self._parts.codes
+
+    @property
+    def _order(self) -> Tensor | None:
+        return self._parts.order
+
+    def fsdp_pre_all_gather(self, mesh: Any, shape: Sequence[int], strides: Any, module: Any, policy: Any) -> Any:
+        tensors = shards.sent(self._parts, shape, mesh.size())
+        return tuple(tensors.values()), tuple(tensors)
+
+    def fsdp_post_all_gather(
+        self, gathered: Sequence[Tensor], names: Sequence[str], dtype: torch.dtype, *, out: Any = None
+    ) -> Any:
+        parts = shards.received(self._parts, names, gathered)
+        if out is None:
+            return wrap(parts, dtype), tuple(parts.tensors[name] for name in names)
+        for name in names[1:]:
+            if not _torch.are_views(kept := out._parts.tensors[name], parts.tensors[name]):
+                kept.copy_(parts.tensors[name])
+        return None
+
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
+        if torch.is_inference_mode_enabled() and func.is_view and not args[0].is_inference():
+            with torch.inference_mode(False), _torch.below_autograd():  # a view shares its base's version counter
+                return cls.__torch_dispatch__(func, types, args, kwargs)
         if (rule := _rules.get(func)) and (result := rule(*args, **kwargs)) is not NotImplemented:
             return result
         # In inference mode, composite ops such as `linear` and `reshape` arrive whole.
@@ -164,15 +269,34 @@ def implements(*ops: Any) -> Callable[[Rule], Rule]:
     return register
 
 
-def wrap(parts: Parts, dtype: torch.dtype, transposed: bool = False, flat: bool = False) -> QuantizedTensor:
-    """A tensor that shows `parts`, and shares their memory."""
-    shape: tuple[int, ...] = (math.prod(parts.shape),) if flat else parts.shape
-    strides = None
-    if transposed:
+def wrap(
+    parts: Parts, dtype: torch.dtype, transposed: bool = False, flat: bool = False, view: Any = None
+) -> QuantizedTensor:
+    """A tensor that shows `parts`, and shares their memory. A compiler gives the `view`: its sizes and strides."""
+    shape, strides = view or ((math.prod(parts.shape),) if flat else parts.shape, None)
+    if transposed and not view:
         shape, strides = ((*sizes[:-2], sizes[-1], sizes[-2]) for sizes in (shape, contiguous_strides(shape)))
     made: QuantizedTensor = _torch.wrapper(QuantizedTensor, shape, strides, dtype=dtype, device=parts.codes.device)
     made._parts, made._transposed = parts, transposed
     return made
+
+
+def restore(version: int, saved: dict[str, Any]) -> Tensor:
+    """Saved files name this function. Their contents are checked, since kernels trust a tensor's layout."""
+    if version != SAVED_VERSION:
+        raise ValueError(f"This QuantizedTensor was saved in version {version!r} of its layout. Upgrade gemmsmith.")
+    try:
+        parts = assembled(parsed(saved["format"]), tuple(saved["shape"]), saved["tensors"], bool(saved["woven"]))
+        outside.check_stored(parts)
+        flat = bool(saved["flat"])
+        made = wrap(parts, checked_dtype(saved["dtype"]), bool(saved["transposed"]) and not flat, flat)
+        trained = saved["requires_grad"]
+        return torch.nn.Parameter(made, trained) if saved["parameter"] else made.requires_grad_(trained)
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        raise ValueError(f"A saved QuantizedTensor is damaged: {error}") from error
+
+
+torch.serialization.add_safe_globals([restore])
 
 
 def values(q: QuantizedTensor, dtype: torch.dtype) -> Tensor:
