@@ -28,7 +28,7 @@ ELEMENTS = {
     "e2m1": Element(4, torch.uint8, 6.0),
 }
 SCALE_DTYPES = (*FLOATS, E4M3, E8M0)
-_SCALE_WORDS = {None: "same", **{dtype: str(dtype).removeprefix("torch.") for dtype in SCALE_DTYPES}}
+_SCALE_WORDS = {dtype: str(dtype or "same").removeprefix("torch.") for dtype in (None, *SCALE_DTYPES)}
 ZERO_POINTS = ("none", "int", "float")
 
 

@@ -228,6 +228,12 @@ leaves: Callable[[Any], list[Any]] = tree_leaves
 map_only: Callable[..., Any] = tree_map_only
 
 
+def as_plain_tangent(tensor: torch.Tensor) -> torch.Tensor:
+    """For `__coerce_tangent_metadata__`, whose result AOTAutograd flattens once without asking if it is a subclass."""
+    vars(tensor)["__tensor_flatten__"] = functools.partial(tuple, ([], None))
+    return tensor
+
+
 def set_data(tensor: torch.Tensor, other: torch.Tensor) -> None:
     _C.TensorBase.data.__set__(tensor, other)
 

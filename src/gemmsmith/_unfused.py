@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gemmsmith._epilogue.bundles import Bundled
 from gemmsmith._ir import Trace
 from gemmsmith._request import Request
 from gemmsmith._torch import schema
@@ -31,6 +32,8 @@ def with_own_gradient(request: Request, found: Trace, acc: Tensor, values: Seque
     biased = acc if request.bias is None else acc + request.bias
     result = request.epilogue(biased.to(request.dtype, copy=True), *request.args)
     graphs = [result] if isinstance(result, Tensor) else result
+    if isinstance(found.container, Bundled):
+        graphs = found.container.split(graphs)
     # The two runs may have drawn different numbers, or a rounded `acc` may have selected other elements.
     if any(node.op and (schema(node.op).is_random or _selects(node.op)) for node in found.program.nodes):
         return graphs

@@ -16,6 +16,7 @@ from gemmsmith._compile.body import accumulator
 from gemmsmith._invariance import state
 from gemmsmith._list_call import call_list
 from gemmsmith._list_members import Member
+from gemmsmith._quantized import graph
 from gemmsmith._request import MATMUL, Signature
 
 
@@ -33,6 +34,7 @@ def captured(
         _dynamo.graph_break(msg="gemmsmith: epilogue must be a function. Pass a bias by name, as bias=.")
         return _eager(signature, operands, epilogue, args, bias, options)
     result = _product(_body, signature, operands, epilogue, args, bias, settings)
+    result = _like(result, [graph.arriving(r) for r in _listed(result)])
     if out is None:
         return result
     if fault := _fault(_listed(result), _listed(out)):
@@ -109,7 +111,7 @@ def _body(
     if not results or not all(isinstance(r, Tensor) for r in results):
         _dynamo.graph_break(msg="gemmsmith: the epilogue must return a tensor, or a flat tuple of tensors.")
     # The op's results are contiguous and share no memory. These copies tell Dynamo so, and are never made.
-    return _like(result, [r.clone(memory_format=torch.contiguous_format) for r in results])
+    return _like(result, [graph.leaving(r) for r in results])
 
 
 def _list_body(members: list[Member], settings: dict[str, Any]) -> list[Any]:
@@ -120,9 +122,9 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, (tuple, list)) else [value]
 
 
-def _like(result: Any, results: list[Tensor]) -> Any:
+def _like(result: Any, results: list[Any]) -> Any:
     """`results`, in the container that the epilogue chose."""
-    if isinstance(result, Tensor):
+    if isinstance(result, (Tensor, graph.Outputs)):
         return results[0]
     return type(result)(*results) if hasattr(result, "_make") else type(result)(results)
 

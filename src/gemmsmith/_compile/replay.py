@@ -20,6 +20,7 @@ from torch import Tensor
 
 from gemmsmith._dynamo import SYMBOLIC_MATH
 from gemmsmith._epilogue.trusted import SelfContained, is_pure
+from gemmsmith._quantized.graph import STEPS
 
 Json = Any
 Invoke = Callable[[Callable[..., Any], Any, dict[str, Any], Json], Any]
@@ -91,6 +92,7 @@ def functions() -> Mapping[str, Callable[..., Any]]:
     found = {f"{home}.{name}": f for home, module in homes.items() for name, f in vars(module).items() if is_pure(f)}
     found |= SYMBOLIC_MATH | {f.__name__: f for f in (abs, round, min, max, pow, divmod, int, float, operator.setitem)}
     return found | {
+        **STEPS,
         "getattr": _attribute,
         "function": _apply_function,
         "set_grad_enabled": torch.set_grad_enabled,

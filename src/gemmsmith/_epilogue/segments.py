@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from gemmsmith._epilogue import columns as cutting
 from gemmsmith._epilogue.columns import NO_PATTERN, ColumnMap, Piece, first_group
 from gemmsmith._epilogue.elements import Elements, Load, Reduced, Seam, Unfusable
-from gemmsmith._epilogue.index import Index, Irregular, unravel
+from gemmsmith._epilogue.index import Index, Irregular, Term, ravel, unravel
 from gemmsmith._epilogue.reductions import Folder, Spread, check_even, spread
 from gemmsmith._epilogue.scalar import Unsupported, Value, walk
 from gemmsmith._epilogue.weave import woven
@@ -80,7 +80,7 @@ def arrange(
 
     for index in list(finals):
         for source in sources[index]:
-            if done := _within_tile(folder, index, source, spreads[source]):
+            if done := _within_tile(folder, index, source, spreads[source], finals[index]):
                 pieces += done
                 del finals[index]
                 break
@@ -139,7 +139,7 @@ def _fit(
 
 
 def _within_tile(
-    folder: Folder, index: int, source: int, spreads: Mapping[tuple[Span, Index], Spread]
+    folder: Folder, index: int, source: int, spreads: Mapping[tuple[Span, Index], Spread], flat: Sequence[Piece]
 ) -> list[tuple[Span, Piece]] | None:
     """A value that is elementwise in a local reduction, as pieces that the first kernel can finish and store."""
     elements = folder.elements
@@ -148,12 +148,25 @@ def _within_tile(
         return None
     try:
         with folder.trying():
-            return list(_coarse_pieces(folder, index, spreads))
+            return list(_coarse_pieces(folder, index, spreads, _order(elements, source, flat)))
     except (Irregular, Seam, Unfusable):
         return None
 
 
-def _coarse_pieces(folder: Folder, index: int, spreads: Iterable[tuple[Span, Index]]) -> Iterator[tuple[Span, Piece]]:
+def _order(elements: Elements, source: int, flat: Sequence[Piece]) -> tuple[Term, ...]:
+    """The digits of a value's elements, each with its stride in the reduction. They differ where it is transposed."""
+    shape = elements.program.nodes[source].shape
+    sources = (value.source for value in walk(piece.value for piece in flat))
+    keys = {ravel(one.position, shape) for one in sources if isinstance(one, Reduced) and one.node == source}
+    whole = Index.counting("column", math.prod(shape))
+    return (
+        keys.pop().terms if len(flat) == len(keys) == 1 and next(iter(keys)).image() == whole.image() else whole.terms
+    )
+
+
+def _coarse_pieces(
+    folder: Folder, index: int, spreads: Iterable[tuple[Span, Index]], order: Sequence[Term]
+) -> Iterator[tuple[Span, Piece]]:
     elements = folder.elements
     for (first, count), key in spreads:
         grain = key.lowest_gap("row", elements.rows), key.lowest_gap("column", count)
@@ -161,6 +174,7 @@ def _coarse_pieces(folder: Folder, index: int, spreads: Iterable[tuple[Span, Ind
             raise Irregular
         if grain[0] == folder.rows_of_one > 1:  # a block of all rows would be a new kernel for each row count
             raise Irregular
-        position = unravel(key, elements.program.nodes[index].shape)
+        place = sum((divmod(divmod(key, term.stride)[0], term.size)[1] * term.unit for term in order), Index())
+        position = unravel(place, elements.program.nodes[index].shape)
         (value,) = folder.resolve([elements.at(index, position)], first, count)
         yield (first, count), Piece(index, count, position, value, grain)

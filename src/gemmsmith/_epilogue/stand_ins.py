@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gemmsmith._epilogue import shapes, views
 from gemmsmith._epilogue.builder import Builder, Shape
+from gemmsmith._epilogue.bundles import Bundle
 from gemmsmith._epilogue.lines import refusal
 from gemmsmith._epilogue.views import Memory, Value
 from gemmsmith._torch import has_own_dispatch, is_transformed, unobserved
@@ -28,6 +29,7 @@ class StandIns:
         self.inputs = list(known)
         self.constants: list[int] = []  # slots in `inputs`
         self.differentiates = False  # a stand-in requires a gradient if its tensor does
+        self.bundles: dict[int, Bundle] = {}  # by the id of a stand-in
         self.stopped_by: Exception | None = None  # stands even if the epilogue catches it
         self._slots = {id(tensor): slot for slot, tensor in enumerate(known)}
         self._stand_ins: dict[int, Tensor] = {}

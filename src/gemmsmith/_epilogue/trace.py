@@ -13,6 +13,7 @@ from torch import Tensor
 from gemmsmith._epilogue import shapes
 from gemmsmith._epilogue.backward import Backward
 from gemmsmith._epilogue.builder import Builder, Origin
+from gemmsmith._epilogue.bundles import Bundled
 from gemmsmith._epilogue.calls import Calls
 from gemmsmith._epilogue.lines import line_at, located, refusal, user_line
 from gemmsmith._epilogue.recorder import NeedsValues, Recorder
@@ -21,7 +22,7 @@ from gemmsmith._errors import EpilogueError
 from gemmsmith._ir import Line, Program, Ref, Trace
 from gemmsmith._torch import dispatch_modes, dispatch_state, only_dispatch_mode, views_in_force
 
-__all__ = ["NeedsValues", "is_tracing", "trace"]
+__all__ = ["NeedsValues", "active_recorder", "is_tracing", "trace"]
 
 
 def trace(
@@ -91,7 +92,11 @@ def _unchanged(acc: Tensor) -> Tensor:
 
 def is_tracing() -> bool:
     """Whether this thread is inside an epilogue that is being traced, where only plain PyTorch ops can run."""
-    return any(isinstance(mode, Recorder) for mode in dispatch_modes())
+    return active_recorder() is not None
+
+
+def active_recorder() -> Recorder | None:
+    return next((mode for mode in dispatch_modes() if isinstance(mode, Recorder)), None)
 
 
 def _add_bias(builder: Builder, slot: int, bias: Tensor) -> int:
@@ -136,6 +141,10 @@ def _record(
         finally:
             del stopped_by
     tensors, container = _unpack(result, epilogue)
+    bundles = [b if (b := recorder.bundles.get(id(t))) and b.node == recorder.node(t) else None for t in tensors]
+    if any(bundles):
+        tensors = [part for t, b in zip(tensors, bundles, strict=True) for part in (b.tensors if b else [t])]
+        container = Bundled(bundles, container)
     return [recorder.stand_in(tensor) for tensor in tensors], container
 
 

@@ -89,6 +89,16 @@ class SelfContained:
     """A base for our own callables that never change and read nothing but their arguments."""
 
 
+def declare_pure(*functions: Any) -> None:
+    """For our own functions and classes that read nothing but their arguments."""
+    _PURE.update({id(function): function for function in functions})
+
+
+def declare_constant(kind: type, term: str) -> None:
+    """For our own classes whose instances never change. `term` is as `key_term` returns it."""
+    _KEY_TERMS[kind] = term
+
+
 def key_term(value: object) -> str | None:
     """A template of the expression that stands for `value` in a key, or None if it is not plain data."""
     numpy = sys.modules.get("numpy")  # where it was never imported, none of its numbers exist

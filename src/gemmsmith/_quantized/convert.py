@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gemmsmith._formats import Format, has_outer_scale, parsed
 from gemmsmith._quantized import definition
-from gemmsmith._quantized.parts import Parts, arranged, assembled, empty, in_order
+from gemmsmith._quantized.parts import Parts, arranged, assembled, empty, in_order, loosened, tightened
 from gemmsmith._torch import dispatch_mode_count
 
 Scale = Tensor | float | None
@@ -19,7 +19,7 @@ def narrow(x: Tensor, format: Format, scale: Scale = None, zero_point: Tensor | 
     """Takes what `definition.encode` does, or a number for a scale. 4-bit codes are woven."""
     if type(x) is Tensor and not dispatch_mode_count() and not x.is_meta:
         return _narrow(x, format, scale, zero_point)
-    tensors = torch.ops.gemmsmith.quantize(x, format._text, _as_tensor(scale, x), zero_point)
+    tensors = torch.ops.gemmsmith.quantize(x, format._text, as_tensor(scale, x), zero_point)
     return assembled(format, tuple(x.shape), tensors, woven=True)
 
 
@@ -36,16 +36,16 @@ def widen_all(listed: Sequence[Parts], dtype: torch.dtype) -> list[Tensor]:
     return [op(list(p.tensors.values()), p.format._text, p.woven, p.shape[-1], dtype) for p in listed]
 
 
-def _as_tensor(scale: Scale, x: Tensor) -> Tensor | None:
-    return scale if scale is None or isinstance(scale, Tensor) else x.new_full((), scale, dtype=torch.float32)
+def as_tensor(scale: Scale, x: Tensor) -> Tensor | None:
+    return torch.full((), scale, dtype=torch.float32, device=x.device) if isinstance(scale, float) else scale
 
 
 def _narrow(x: Tensor, format: Format, scale: Scale, zero_point: Tensor | None) -> Parts:
-    return arranged(in_order(definition.encode(x, format, _as_tensor(scale, x), zero_point), woven=True))
+    return arranged(in_order(tightened(definition.encode(x, format, as_tensor(scale, x), zero_point)), woven=True))
 
 
 def _widen_all(listed: Sequence[Parts], dtype: torch.dtype) -> list[Tensor]:
-    return [definition.decode(parts).to(dtype).contiguous() for parts in listed]
+    return [definition.decode(loosened(parts)).to(dtype).contiguous() for parts in listed]
 
 
 def _quantize_op(x: Tensor, format: str, scale: Tensor | None, zero_point: Tensor | None) -> list[Tensor]:

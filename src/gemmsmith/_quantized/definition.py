@@ -21,7 +21,7 @@ from gemmsmith._formats import (
     scales_shape,
     zero_point_dtype,
 )
-from gemmsmith._quantized.parts import Parts, in_order, packed, unpacked
+from gemmsmith._quantized.parts import Parts
 
 # Adding this rounds a float to a whole number, ties to even, and leaves that in the sum's lowest bits.
 ROUNDER = 1.5 * 2**23
@@ -32,7 +32,7 @@ _BLOCK = (-3, -1)  # the axes of a block, in `_blocks`
 
 
 def encode(x: Tensor, format: Format, scale: Tensor | None = None, zero_point: Tensor | None = None) -> Parts:
-    """Quantizes `x` of two axes or more. 4-bit codes come in the plain order.
+    """Quantizes `x` of two axes or more. 4-bit codes come loose, one to an int32.
 
     A given `scale` broadcasts to the scales, or is the outer scale if the format has one.
     """
@@ -79,16 +79,14 @@ def encode(x: Tensor, format: Format, scale: Tensor | None = None, zero_point: T
     elif scale is not None:
         is_finite = blocks.abs().amax(_BLOCK, keepdim=True) < math.inf
         scales = _rounded(torch.where(is_finite, wanted, math.nan), scale_dtype)
-    codes = _matrices(codes, shape)
-    codes = packed(codes) if element.bits == 4 else codes.to(element.dtype)
+    codes = _matrices(codes if element.bits == 4 else codes.to(element.dtype), shape)
     return Parts(format, shape, codes, scales.reshape(sizes), None if zeros is None else zeros.reshape(sizes), outer)
 
 
 def decode(parts: Parts) -> Tensor:
-    """The values, in fp32."""
+    """The values of parts with loose codes, in fp32."""
     format, shape, element = parts.format, parts.shape, ELEMENTS[parts.format.element]
-    codes = parts.codes if element.bits == 8 else unpacked(in_order(parts, woven=False).codes)[..., : shape[-1]]
-    values = _blocks(_from_e2m1(codes) if format.element == "e2m1" else codes.float(), format)
+    values = _blocks(_from_e2m1(parts.codes) if format.element == "e2m1" else parts.codes.float(), format)
     zeros = None if parts.zero_points is None else _by_block(parts.zero_points.float())
     if zeros is not None and format.zero_point == "int":
         values = values - zeros
@@ -126,7 +124,7 @@ def _by_block(scales: Tensor) -> Tensor:
 
 def _divided(x: Tensor, number: float) -> Tensor:
     """On a GPU, PyTorch would multiply by a Python number's reciprocal."""
-    return x / x.new_full((), number)
+    return x / torch.full((), number, dtype=x.dtype, device=x.device)
 
 
 def _valid(scale: Tensor) -> Tensor:
@@ -138,7 +136,7 @@ def _outer(x: Tensor, peak: float, given: Tensor | None) -> Tensor:
     if given is None and x.numel():
         sizes = x.abs()
         given = _divided(torch.where(sizes < math.inf, sizes, 0.0).amax((-2, -1), keepdim=True), peak * LARGEST_E4M3)
-    given = x.new_ones(()) if given is None else given.float()
+    given = torch.ones((), dtype=torch.float32, device=x.device) if given is None else given.float()
     return _valid(given).clamp(min=LEAST_OUTER).expand(outer_shape(x, given))
 
 

@@ -120,6 +120,17 @@ def in_order(parts: Parts, woven: bool) -> Parts:
     return parts._replace(codes=packed(runs.flatten(-3)), woven=woven)
 
 
+def loosened(parts: Parts) -> Parts:
+    """With one code to an element, as the definition takes and gives them."""
+    if parts.format.bits == 8:
+        return parts
+    return parts._replace(codes=unpacked(in_order(parts, woven=False).codes)[..., : parts.shape[-1]], woven=False)
+
+
+def tightened(loose: Parts) -> Parts:
+    return loose if loose.format.bits == 8 else loose._replace(codes=packed(loose.codes))
+
+
 def gathered(codes: Tensor, format: Format, columns: Tensor) -> Tensor:
     """The `columns` of each row of codes in the plain order."""
     if format.bits == 4:

@@ -31,7 +31,7 @@ Made = TypeVar("Made", bound=Tensor)
 Rule = Callable[..., Any]
 SAVED_VERSION = 1  # of what `torch.save` writes. `restore` must go on reading every earlier one.
 
-_OWN_ATTRIBUTES = ("_parts", "_transposed", "_writable", "_key")
+_OWN_ATTRIBUTES = ("_parts", "_transposed", "_writable", "_export", "_key")
 # The attribute for each part. A compiled function may read those that the tensor is flattened to.
 _ATTRIBUTES = {
     "codes": "_codes",
@@ -53,6 +53,7 @@ class QuantizedTensor(Tensor):
     _parts: Parts
     _transposed: bool
     _writable = True  # False for a view that shares scales with what it does not show, or holds copies of them
+    _export = ""  # see `fused.Export`. Set on what `quantize` returns in a compiled graph
 
     __torch_function__ = _torch.no_torch_function
 
@@ -209,7 +210,7 @@ class QuantizedTensor(Tensor):
 
     def __coerce_tangent_metadata__(self) -> Tensor:
         """The gradient of a quantized tensor is a plain one."""
-        return values(self, self.dtype)
+        return _torch.as_plain_tangent(values(self, self.dtype))
 
     @property
     def _codes(self) -> Tensor:
