@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gemmsmith._formats import parsed
 from gemmsmith._quantized import fused
-from gemmsmith._quantized.entry import quantized
+from gemmsmith._quantized.call import quantized
 from gemmsmith._quantized.tensor import QuantizedTensor
 
 
