@@ -26,7 +26,12 @@ from gemmsmith._backends.triton.parameters import Descriptor, Pointer
 from gemmsmith._bounded import Bounded
 from gemmsmith._problem import Layout
 
-NARROW = {tl.bfloat16: (torch.bfloat16, np.uint16), tl.float8e4nv: (torch.float8_e4m3fn, np.uint8)}
+NARROW = {
+    tl.bfloat16: (torch.bfloat16, np.uint16),
+    tl.float8e4nv: (torch.float8_e4m3fn, np.uint8),
+    tl.float8e5: (torch.float8_e5m2, np.uint8),
+}
+FP8_SUM_BITS = 13  # of fraction, that Hopper's tensor cores keep of a sum of fp8
 INSTRUCTIONS = {"ex2": torch.exp2, "lg2": torch.log2, "rcp": torch.reciprocal, "tanh": torch.tanh}
 
 
@@ -73,7 +78,7 @@ def _cast(_, source, to, *_rounding):
     if to.scalar not in NARROW:
         return inner.TensorHandle(_widened(source).astype(inner._get_np_dtype(to)), to.scalar)
     dtype, bits = NARROW[to.scalar]
-    wide = torch.from_numpy(source.data.astype(np.float32))
+    wide = torch.from_numpy(_widened(source).astype(np.float32))
     narrow = (wide.clamp(-448, 448) if dtype.itemsize == 1 else wide).to(dtype)
     return inner.TensorHandle(narrow.view(torch.uint8).numpy().view(bits), to.scalar)
 
@@ -83,9 +88,17 @@ def _dot(_, a, b, acc, precision, _imprecise):
     if precision.name == "TF32":
         left, right = ((x.view(np.int32) & -(2**13)).view(np.float32) for x in (left, right))
     wide = np.float64  # so that a row's sum does not depend on the tile's height, as on the tensor cores
-    return inner.TensorHandle(
-        (left.astype(wide) @ right.astype(wide) + acc.data).astype(acc.data.dtype), acc.dtype.scalar
-    )
+    total = (left.astype(wide) @ right.astype(wide) + acc.data).astype(acc.data.dtype)
+    if a.dtype.scalar.is_fp8():
+        total = (total.view(np.int32) & -(2 ** (23 - FP8_SUM_BITS))).view(np.float32)
+    return inner.TensorHandle(total, acc.dtype.scalar)
+
+
+def _binary(builder, left, right, op, plain=inner.InterpreterBuilder.binary_op):
+    """The interpreter's own takes the bits of a bf16 for an integer."""
+    if left.dtype.scalar != tl.bfloat16:
+        return plain(builder, left, right, op)
+    return _cast(builder, inner.TensorHandle(op(_widened(left), _widened(right)), tl.float32), tl.bfloat16)
 
 
 def _splat(_, block, scalar):
@@ -176,6 +189,7 @@ def _run_kernel(source, addresses, numbers, extents):
             mock.patch.object(triton.JITFunction, "__call__", lambda self, *a, **k: _rewritten(self.fn)(*a, **k)),
             mock.patch.multiple(tl, inline_asm_elementwise=_assembly, device_assert=_assert),
             mock.patch.multiple(cls, cast_impl=_cast, create_fp_to_fp=_cast, create_dot=_dot, create_splat=_splat),
+            mock.patch.multiple(cls, binary_op=_binary, create_si_to_fp=_cast),
             mock.patch.object(cls, "create_masked_load", _guarded(cls.create_masked_load, spans)),
             mock.patch.object(cls, "create_masked_store", _guarded(cls.create_masked_store, spans)),
             mock.patch.object(inner.ReduceOps, "generic_reduce", _reduce),
@@ -195,10 +209,14 @@ def _run_kernel(source, addresses, numbers, extents):
 def _extents(choice):
     """The bytes from each of the kernels' tensors' first element to its last."""
     task, ragged = choice.task, choice.task.problem.ragged
-    sides = [((*task.batch, x.size, x.k), x.layout) for x in operands.arrange(choice.config, task)]
+    arranged = operands.arrange(choice.config, task)
+    sides = [((*task.batch, x.size, x.k), x.layout) for x in arranged]
     if ragged:
         sides += [((ragged.groups,), Layout(ragged.dtype, (1,)))]
         sides += [((task.problem.m,), Layout(torch.int32, (1,)))] * bool(ragged.source_rows)
+    for x in (x for x in arranged if x.scales):
+        blocks = (ragged.groups if ragged else 1, -(-x.size // x.scales.lines), -(-task.k // x.scales.terms))
+        sides += [(blocks, layout) for layout in x.scales.layouts]
     for shape, layout in (*sides, *((task.plan.program.nodes[i].shape, x) for i, x in task.layouts.items())):
         yield layout.dtype.itemsize * (
             1 + sum((n - 1) * stride for n, stride in zip(shape, layout.strides, strict=True))

@@ -69,7 +69,7 @@ class Work(NamedTuple):
 
 def _size(member: Work) -> tuple[bool, int, int]:
     """Rows count last, since they change from call to call."""
-    a, b = member.operands
+    a, b = member.operands[:2]
     return a.numel() > 0, b.numel(), a.numel()
 
 

@@ -84,7 +84,7 @@ def _pipeline_bytes(config: Config, task: Task) -> int:
     """The least that the stages can take, which saves compiling what cannot fit."""
     if not task.problem.pairs:
         return 0
-    return max(1, config.stages - 1) * (config.block_m + config.block_n) * config.block_k * task.dtype.itemsize
+    return max(1, config.stages - 1) * task.stage_bytes(config.block_m, config.block_n, config.block_k)
 
 
 def _ever_leaner(candidates: Sequence[Candidate], task: Task, pinned: Mapping[str, Any]) -> Iterator[Config]:

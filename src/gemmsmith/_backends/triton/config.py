@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from gemmsmith._backends.triton.paths import PROMOTED_TERMS
 from gemmsmith._backends.triton.task import Task
 
 MAX_SPLITS = 256
@@ -66,6 +67,10 @@ def conflict(config: Config, task: Task) -> str | None:
         return f"slices={config.slices} would part columns that meet: block_n={config.block_n} allows {most}"
     if task.dtype == torch.int8 and config.block_k < 32:
         return f"block_k={config.block_k} is too few: the tensor cores take 32 int8 terms at a time"
+    if task.path != "plain" and config.block_k < 32:
+        return f"block_k={config.block_k} is too few: codes are read 32 terms at a time"
+    if task.is_promoted and config.block_k > PROMOTED_TERMS:
+        return f"block_k={config.block_k} is too many: sums of fp8 are promoted every {PROMOTED_TERMS} terms"
     each = config.block_m * config.block_n // (config.warps * task.target.lanes)
     if each > MAX_ACCUMULATORS:
         return (

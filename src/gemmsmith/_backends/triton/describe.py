@@ -10,6 +10,8 @@ import torch
 from gemmsmith._backends.triton import operands
 from gemmsmith._backends.triton.choose import Choice
 from gemmsmith._backends.triton.config import Config
+from gemmsmith._backends.triton.paths import NAMES, WHOLE_ROW, scales_of
+from gemmsmith._backends.triton.task import Task
 
 
 def summary(config: Config) -> str:
@@ -23,10 +25,35 @@ def traffic(choice: Choice) -> Iterator[str]:
     for operand in operands.arrange(choice.config, task):
         loader = "the copy engine" if operand.descriptor else "the threads"
         yield f"Operand {operand.name.upper()} is loaded by {loader}."
+    if task.path != "plain":
+        yield from _codes(task, choice.config)
     if task.problem.pairs and task.dtype == torch.float32:
         yield f"The operands are multiplied {'as TF32, which PyTorch allows' if task.tf32 else 'in full fp32'}."
     if choice.config.split_k > 1:
         yield "A second kernel adds the shares of the sum in a fixed order, and runs the epilogue."
+
+
+def _codes(task: Task, config: Config) -> Iterator[str]:
+    if task.path == "weight-only":
+        yield f"B's {task.element} codes are decoded to {_name(task.dtype)} in registers."
+    else:
+        how = (
+            f"promoted to fp32 every {config.block_k} terms"
+            if task.is_promoted
+            else "not promoted, as fast_math allows"
+        )
+        yield f"The tensor cores multiply {_name(task.dtype)} by {task.element}. Their sums are {how}."
+    for side, (name, lines) in enumerate((("A", "rows"), ("B", "columns"))):
+        if scales := scales_of(task.problem, side):
+            zeros = {"none": "", "int": " and an integer zero point", "float": " and a float zero point"}
+            terms = "all" if scales.terms == WHOLE_ROW else scales.terms
+            block = f"{terms} terms of {f'{scales.lines} {lines}' if scales.lines > 1 else f'a {lines[:-1]}'}"
+            each = _name(scales.dtype) + zeros[scales.zero_points]
+            yield f"The main loop applies {name}'s scales: one {each} for {block}."
+
+
+def _name(dtype: torch.dtype) -> str:
+    return NAMES.get(dtype) or str(dtype).removeprefix("torch.")
 
 
 def candidates(choice: Choice) -> list[str]:

@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 import torch
 
 from gemmsmith._backends import partials
-from gemmsmith._backends.triton import operands
+from gemmsmith._backends.triton import decoding, operands
 from gemmsmith._backends.triton.addresses import Addresses
 from gemmsmith._backends.triton.config import Config, slice_groups, slots, tile_groups, tiles
 from gemmsmith._backends.triton.emit_epilogue import SegmentWriter
@@ -156,6 +156,8 @@ class _Writer:
         precision = "tf32" if task.tf32 and task.dtype == torch.float32 else "ieee"
         for a, b in zip(sides[::2], sides[1::2], strict=True):
             lines += [line for side in (a, b) for line in operands.spell(side, self.config, task, self.parameters)]
+            if task.path != "plain":
+                return lines + decoding.multiply(a, b, f"{split}, {splits}", self.config, task, self.parameters)
             in_vectors = any(side.way == "pointers" and side.layout.strides[-1] == 1 for side in (a, b))
             vector = ALIGNMENT // task.dtype.itemsize if in_vectors else 1
             k = depth or self.parameters.integer(f"{a.name}_k", a.k, vector)

@@ -43,7 +43,7 @@ def choose_all(tasks: Mapping[int, Task], pinned: Mapping[str, Any]) -> dict[int
     """By each member's place in the list. Of those that share a config, the first has the kernels of all."""
     kinds: dict[Hashable, dict[int, Task]] = defaultdict(dict)
     for place, task in tasks.items():
-        kinds[task.strips, task.least_slots, task.least_rows, task.is_uneven][place] = task
+        kinds[task.path, task.strips, task.least_slots, task.least_rows, task.is_uneven][place] = task
     choices = {}
     for kind in kinds.values():
         first, *_ = members = list(kind.values())

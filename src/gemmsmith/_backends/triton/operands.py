@@ -10,8 +10,9 @@ import torch
 
 from gemmsmith._backends.triton.config import Config, tile_groups
 from gemmsmith._backends.triton.parameters import LARGEST_INT32, Descriptor, Parameters, Pointer
+from gemmsmith._backends.triton.paths import WORD, Scales, scales_of
 from gemmsmith._backends.triton.task import Task, power_of_two
-from gemmsmith._problem import ALIGNMENT, Layout, contiguous_strides
+from gemmsmith._problem import ALIGNMENT, Layout, Pair, contiguous_strides
 
 Way = Literal["pointers", "K-major", "line-major"]
 MAX_BOX = 256  # elements along an axis of what the copy engine takes at once
@@ -21,7 +22,7 @@ SOURCES = Pointer(3, torch.int32)
 
 @dataclass(frozen=True)
 class Operand:
-    """`size` lines, which are rows of A or columns of B, each `k` deep."""
+    """`size` lines, which are rows of A or columns of B, each `k` deep. Those of 4-bit codes are seen as words."""
 
     place: int
     layout: Layout
@@ -31,6 +32,7 @@ class Operand:
     dealt: bool  # a tile takes a strip for each part, and not one range of lines
     descriptor: Descriptor | None
     way: Way
+    scales: Scales | None
 
     @property
     def name(self) -> str:
@@ -49,13 +51,24 @@ def arrange(config: Config, task: Task) -> list[Operand]:
     dealt = task.strips > 1 and not comes_in_runs(config, task)
     source_rows = problem.ragged.source_rows if problem.ragged else 0
     for pair in problem.pairs:
+        b, b_k = stored_b(pair, task)
         for side in (
             (pair.a, source_rows or problem.m, pair.k, config.block_m, False),
-            (pair.b, problem.n, pair.k, config.block_n, dealt),
+            (b, problem.n, b_k, config.block_n, dealt),
         ):
-            described = _described(config, task, len(found), *side) if task.has_copy_engine else None
-            found.append(Operand(len(found), *side, *(described or (None, "pointers"))))
+            place = len(found)
+            described = _described(config, task, place, *side) if task.has_copy_engine else None
+            descriptor, way = described or (None, "pointers")
+            found.append(Operand(place, *side, descriptor, way, scales_of(problem, place % 2)))
     return found
+
+
+def stored_b(pair: Pair, task: Task) -> tuple[Layout, int]:
+    """Its layout and depth, in the elements that are loaded."""
+    if not task.problem.codings[1].packed:
+        return pair.b, pair.k
+    strides = (stride // WORD.itemsize for stride in pair.b.strides[:-1])
+    return Layout(WORD, (*strides, 1), pair.b.misalignment), -(-pair.k // 32) * 4
 
 
 def _described(
@@ -74,7 +87,8 @@ def _described(
         axes = [(size // run, run * across, task.strips), (run, across, lines // task.strips)]
     way: Way
     if along_k == 1 or (k == 1 and across != 1):
-        way, axes = "K-major", [*axes, (k, 1, config.block_k)]
+        deep = config.block_k // 8 if task.problem.codings[place % 2].packed else config.block_k
+        way, axes = "K-major", [*axes, (k, 1, deep)]
     elif across == 1 and itemsize == 2 and not dealt:  # the tensor cores take any other block K-major only
         way, axes = "line-major", [(k, along_k, config.block_k), *axes]
     else:
@@ -88,7 +102,7 @@ def _described(
         return None
     if not all(0 < stride * itemsize < MAX_STRIDE_BYTES and stride * itemsize % ALIGNMENT == 0 for stride in strides):
         return None
-    return Descriptor(Pointer(place, layout.dtype), shape, (*strides, 1), block), way
+    return Descriptor(Pointer(place, layout.dtype, is_fp8=task.path == "fp8"), shape, (*strides, 1), block), way
 
 
 def spell(operand: Operand, config: Config, task: Task, parameters: Parameters) -> list[str]:
@@ -96,12 +110,11 @@ def spell(operand: Operand, config: Config, task: Task, parameters: Parameters) 
     name, layout, parts, ragged = operand.name, operand.layout, task.plan.columns.parts, task.problem.ragged
     *batch, across, along_k = layout.strides
     vector = ALIGNMENT // layout.dtype.itemsize
-    first = "row" if operand.place % 2 == 0 else "group" if parts == 1 else f"group * {parts}"
     run = parameters.integer("run", task.plan.columns.run, 16, 8, 4) if operand.dealt else ""
     if operand.descriptor:
         unit = math.gcd(*batch)
         outer = [" + ".join(_batch_digits(task, [stride // unit for stride in batch], parameters))] if unit else []
-        lines = [f"group // {run} * {parts}", f"group % {run}"] if operand.dealt else [first]
+        lines = [f"group // {run} * {parts}", f"group % {run}"] if operand.dealt else [_first_line(operand, task)]
         before, after = ([*outer, *lines], []) if operand.way == "K-major" else (outer, lines)
         return [f"{name}_tile = {parameters.descriptor(name, operand.descriptor)}, {_tuple(before)}, {_tuple(after)}"]
 
@@ -109,9 +122,25 @@ def spell(operand: Operand, config: Config, task: Task, parameters: Parameters) 
         wide = value * count > LARGEST_INT32
         return "1" if value == 1 else parameters.integer(f"{name}_{stem}", value, vector, wide=wide)
 
-    pointer = parameters.pointer(name, Pointer(operand.place, layout.dtype), layout.misalignment)
-    start = " + ".join([pointer, *_batch_digits(task, batch, parameters, vector)])
+    pointer = Pointer(operand.place, layout.dtype, is_fp8=task.path == "fp8")
+    start = parameters.pointer(name, pointer, layout.misalignment)
+    start = " + ".join([start, *_batch_digits(task, batch, parameters, vector)])
+    lines = numbered(operand, task, parameters)
+    pitch, step = stride("pitch", across, operand.size), stride("step", along_k, operand.k)
+    start += f" + begin * {step}" if ragged and ragged.axis == "depth" else ""
+    return [*lines, f"{name}_tile = {start} + {name}_lines * {pitch}, {name}_exist, {step}"]
+
+
+def _first_line(operand: Operand, task: Task) -> str:
+    parts = task.plan.columns.parts
+    return "row" if operand.place % 2 == 0 else "group" if parts == 1 else f"group * {parts}"
+
+
+def numbered(operand: Operand, task: Task, parameters: Parameters) -> list[str]:
+    """Lines that set `a_lines`, or its like, to the numbers of the tile's lines, and `a_exist` to which there are."""
+    name, parts, ragged = operand.name, task.plan.columns.parts, task.problem.ragged
     if operand.dealt:
+        run = parameters.integer("run", task.plan.columns.run, 16, 8, 4)
         groups = parameters.integer("part_groups", operand.size // parts, 16, 8, 4)
         line = f"dealt_columns(group, {groups}, {run}, {parts}, {operand.lines // task.strips}, BLOCK_N)"
         lines = [f"{name}_lines, {name}_exist = {line}"]
@@ -122,11 +151,13 @@ def spell(operand: Operand, config: Config, task: Task, parameters: Parameters) 
             lines.append(f"a_lines = tl.load({sources} + a_lines, a_exist, 0)")
     else:
         # Neighbouring lines are loaded at once only if the edge cannot fall between them.
-        size = parameters.integer(f"{name}_size", operand.size, vector if across == 1 else 1)
+        vector = ALIGNMENT // operand.layout.dtype.itemsize if operand.layout.strides[-2] == 1 else 1
+        size = parameters.integer(
+            f"{name}_size", operand.size, *[16, 4] * bool(operand.scales and operand.place), vector
+        )
+        first = _first_line(operand, task)
         lines = [f"{name}_lines = {first} + tl.arange(0, {operand.lines})", f"{name}_exist = {name}_lines < {size}"]
-    pitch, step = stride("pitch", across, operand.size), stride("step", along_k, operand.k)
-    start += f" + begin * {step}" if ragged and ragged.axis == "depth" else ""
-    return [*lines, f"{name}_tile = {start} + {name}_lines * {pitch}, {name}_exist, {step}"]
+    return lines
 
 
 def _batch_digits(task: Task, strides: list[int], parameters: Parameters, vector: int | None = None) -> list[str]:

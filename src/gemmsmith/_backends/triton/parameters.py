@@ -34,7 +34,9 @@ STORAGE = {
     torch.uint32: Storage("u32", "uint32"),
     torch.uint16: Storage("u16", "uint16"),
     **dict.fromkeys((torch.uint8, torch.bool, torch.float8_e4m3fn, torch.float8_e5m2), Storage("u8", "uint8")),
+    torch.float8_e8m0fnu: Storage("u8", "uint8"),
 }
+_FP8 = {torch.float8_e4m3fn: "fp8e4nv", torch.float8_e5m2: "fp8e5"}
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,11 @@ class Pointer:
     tensor: int  # its place among the operands, then what is loaded, what is stored, and the scratch buffers
     dtype: torch.dtype
     offset: int = 0  # in bytes
+    is_fp8: bool = False  # it has Triton's type for its fp8, which the tensor cores can then read from shared memory
+
+    @property
+    def signature(self) -> str:
+        return _FP8[self.dtype] if self.is_fp8 else STORAGE[self.dtype].signature
 
 
 @dataclass(frozen=True)
@@ -91,10 +98,10 @@ class Parameters:
         """With no `misalignment`, nothing is promised, and so the kernel is the same at any offset."""
         aligned = misalignment is not None and (misalignment + pointer.offset) % ALIGNMENT == 0
         multiple = ALIGNMENT if aligned else pointer.dtype.itemsize
-        return self._add(Parameter(name, f"*{STORAGE[pointer.dtype].signature}", pointer, multiple))
+        return self._add(Parameter(name, f"*{pointer.signature}", pointer, multiple))
 
     def descriptor(self, name: str, described: Descriptor) -> str:
-        kind = f"tensordesc<{STORAGE[described.start.dtype].signature}{list(described.block)}>"
+        kind = f"tensordesc<{described.start.signature}{list(described.block)}>"
         return self._add(Parameter(name, kind, described))
 
     def number(self, number: Number) -> str:

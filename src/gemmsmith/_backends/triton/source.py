@@ -15,6 +15,8 @@ from gemmsmith._target import Target
 
 IMPORTS = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice"
 _COMMENT_LINE = re.compile(r"^[ \t]*#.*\n?", re.MULTILINE)
+# The main loop is written once. Its form for operands of codes differs only in these names.
+_FOR_CODES = {"multiply(": "multiply_codes(", "fetch(": "fetch_codes(", "tl.dot(": "add_product("}
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ def assemble(
     )
     top = "\n".join(f"{constant} = tl.constexpr({value})" for constant, value in constants.items())
     entry = "\n".join(["@triton.jit", f"def {name}(", *indent(declared), "):", *indent(body), ""])
-    files = ["hardware", "functions", "folds", "tiles", "ragged"]
+    files = ["hardware", "functions", "folds", "tiles", "ragged", "codes"]
     if target.capability:
         files += ["ptx", "ptx_fp8"] if target.capability >= (8, 9) else ["ptx"]
     library = _library(*files)
@@ -73,6 +75,10 @@ def _library(*files: str) -> dict[str, tuple[str, set[str]]]:
                 names = {name.id for name in ast.walk(node) if isinstance(name, ast.Name)}
                 own = {argument.arg for argument in node.args.args}
                 found[node.name] = "\n".join(lines), names - own - {node.name}
+    loop, _ = found["multiply"]
+    for plain, coded in _FOR_CODES.items():
+        loop = loop.replace(plain, coded)
+    found["multiply_codes"] = loop, {"fetch_codes", "add_product"}
     return found
 
 

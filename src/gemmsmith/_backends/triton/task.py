@@ -9,6 +9,7 @@ from functools import cached_property
 
 import torch
 
+from gemmsmith._backends.triton.paths import NAMES, Path, path_of
 from gemmsmith._epilogue import scalar
 from gemmsmith._epilogue.elements import Load
 from gemmsmith._epilogue.index import dot
@@ -42,8 +43,32 @@ class Task:
 
     @property
     def dtype(self) -> torch.dtype:
-        """Of the operands."""
+        """Of the operands, or of `a` where `b` holds codes."""
         return self.problem.pairs[0].a.dtype
+
+    @property
+    def k(self) -> int:
+        """Of the first product."""
+        return self.problem.pairs[0].k
+
+    @cached_property
+    def path(self) -> Path:
+        return path_of(self.problem, self.target)
+
+    @property
+    def element(self) -> str:
+        """The name of `b`'s codes."""
+        return self.problem.codings[1].packed or NAMES[self.problem.pairs[0].b.dtype]
+
+    @property
+    def is_promoted(self) -> bool:
+        """Whether each step's product is added to `acc` outside the tensor cores. Scales are applied there."""
+        return self.path == "fp8" and (bool(self.problem.scales) or not self.fast_math)
+
+    def stage_bytes(self, block_m: int, block_n: int, block_k: int) -> int:
+        """Of one step's operands."""
+        bits = 4 if self.problem.codings[1].packed else 8 * self.problem.pairs[0].b.dtype.itemsize
+        return (block_m * self.dtype.itemsize + block_n * bits // 8) * block_k
 
     @property
     def on_tensor_cores(self) -> bool:
