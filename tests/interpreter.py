@@ -55,6 +55,8 @@ class Libdevice:
 
 
 def _assembly(text, _constraints, operands, *_):
+    if "griddepcontrol" in text:
+        return None
     if "trap" in text:
         return _assert(operands[0] == 0, "trap")
 
@@ -99,6 +101,11 @@ def _binary(builder, left, right, op, plain=inner.InterpreterBuilder.binary_op):
     if left.dtype.scalar != tl.bfloat16:
         return plain(builder, left, right, op)
     return _cast(builder, inner.TensorHandle(op(_widened(left), _widened(right)), tl.float32), tl.bfloat16)
+
+
+def _fma(_, x, y, z):
+    """The interpreter's own rounds the product."""
+    return inner.TensorHandle((x.data.astype(np.longdouble) * y.data + z.data).astype(z.data.dtype), z.dtype.scalar)
 
 
 def _splat(_, block, scalar):
@@ -192,6 +199,7 @@ def _run_kernel(source, addresses, numbers, extents):
             mock.patch.multiple(cls, binary_op=_binary, create_si_to_fp=_cast),
             mock.patch.object(cls, "create_masked_load", _guarded(cls.create_masked_load, spans)),
             mock.patch.object(cls, "create_masked_store", _guarded(cls.create_masked_store, spans)),
+            mock.patch.object(cls, "create_fma", _fma),
             mock.patch.object(inner.ReduceOps, "generic_reduce", _reduce),
             mock.patch.object(inner.ScanOps, "generic_scan", _scan),
             mock.patch.object(builder, "options", inner.InterpreterOptions(sanitize_overflow=False)),

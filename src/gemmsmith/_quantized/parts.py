@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from gemmsmith._formats import ELEMENTS, Format, has_outer_scale, scales_shape, zero_point_dtype
-from gemmsmith._problem import contiguous_strides
+from gemmsmith._problem import ALIGNMENT, contiguous_strides
 
 RUN = 32  # rows of 4-bit codes are padded to runs of this many, which are 16 bytes
 TENSORS = ("codes", "scales", "zero_points", "outer", "order")
@@ -53,6 +53,14 @@ def assembled(format: Format, shape: tuple[int, ...], tensors: Sequence[Tensor],
     zero_points = rest.pop(0) if rest and format.zero_point != "none" else None
     outer = rest.pop(0) if rest and has_outer_scale(format) else None
     return Parts(format, shape, codes, scales, zero_points, outer, next(iter(rest), None), woven and format.bits == 4)
+
+
+def layout_key(parts: Parts) -> tuple[Any, ...]:
+    """Equal for parts that differ only in their addresses and values."""
+    key: tuple[Any, ...] = parts.format._text, parts.shape, parts.woven, parts.scales.dtype, parts.codes.device
+    for tensor in parts[2:7]:
+        key += (None,) if tensor is None else (tensor.stride(), tensor.data_ptr() % ALIGNMENT)
+    return key if parts.outer is None else (*key, parts.outer.shape)
 
 
 def codes_shape(format: Format, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -22,10 +22,11 @@ import torch
 from torch import Tensor
 
 from gemmsmith import _torch
+from gemmsmith._bounded import Bounded
 from gemmsmith._formats import FLOATS, Format, as_format, parsed
-from gemmsmith._problem import ALIGNMENT, contiguous_strides
+from gemmsmith._problem import contiguous_strides
 from gemmsmith._quantized import convert, outside, shards
-from gemmsmith._quantized.parts import Parts, assembled, plain_codes
+from gemmsmith._quantized.parts import Parts, assembled, layout_key, plain_codes
 
 Made = TypeVar("Made", bound=Tensor)
 Rule = Callable[..., Any]
@@ -41,6 +42,7 @@ _ATTRIBUTES = {
     "order": "_order",
 }
 _rules: dict[Any, Rule] = {}
+_keys: Bounded[str] = Bounded()  # a string keeps its hash
 
 
 class QuantizedTensor(Tensor):
@@ -136,10 +138,8 @@ class QuantizedTensor(Tensor):
 
     @functools.cached_property
     def _key(self) -> str:
-        parts = self._parts
-        layouts = [(name, t.dtype, t.shape, t.stride(), t.data_ptr() % ALIGNMENT) for name, t in parts.tensors.items()]
-        view = self.dtype, self.device, self.shape, self._transposed
-        return sys.intern(repr((parts.format, parts.shape, parts.woven, view, layouts)))
+        key = layout_key(self._parts), self.dtype, self.ndim, self._transposed
+        return _keys.get(key) or _keys.remember(key, sys.intern(repr(key)))
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         notes = [f"format={self.format.name or self.format!r}", f"shape={list(self.shape)}", f"dtype={self.dtype}"]

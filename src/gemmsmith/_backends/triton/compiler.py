@@ -59,6 +59,8 @@ def build(source: Source, target: Target) -> Binary:
         "sanitize_overflow": False,  # integers wrap, as in PyTorch
         "debug": "tl.device_assert(" in source.code,  # without it, assertions are dropped
     }
+    if "griddepcontrol.wait" in source.code:  # it may start before the kernel ahead of it has ended
+        options["launch_pdl"] = True
     key = json.dumps(["triton", _ENTRY_FORMAT, version(), _architecture(target), options, source.code])
     if (binary := _built.get(key)) is not None:
         return binary

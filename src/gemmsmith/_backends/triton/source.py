@@ -44,16 +44,16 @@ def indent(lines: Iterable[str]) -> list[str]:
 
 
 def assemble(
-    name: str, constants: Mapping[str, int], parameters: Parameters, body: Sequence[str], target: Target
+    name: str, constants: Mapping[str, int], parameters: Parameters, body: Sequence[str], target: Target, *more: str
 ) -> tuple[str, str]:
-    """The whole text, and the part of it that is particular to this kernel."""
+    """The whole text, and the part of it that is particular to this kernel. It may use `more` library files."""
     declared = (
         f"{one.name},  # {one.type}" + f", a multiple of {one.multiple}" * (one.multiple > 1)
         for one in parameters.listed.values()
     )
     top = "\n".join(f"{constant} = tl.constexpr({value})" for constant, value in constants.items())
     entry = "\n".join(["@triton.jit", f"def {name}(", *indent(declared), "):", *indent(body), ""])
-    files = ["hardware", "functions", "folds", "tiles", "ragged", "codes"]
+    files = ["hardware", "functions", "folds", "tiles", "ragged", "codes", *more]
     if target.capability:
         files += ["ptx", "ptx_fp8"] if target.capability >= (8, 9) else ["ptx"]
     library = _library(*files)
