@@ -9,7 +9,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-pytest.register_assert_rewrite("harness", "gradient_checks", "captured", "grouped_checks", "experts")
+pytest.register_assert_rewrite(
+    "harness", "gradient_checks", "captured", "grouped_checks", "experts", "quantized_checks"
+)
 
 from harness import ON_HOPPER, Machine  # noqa: E402
 

@@ -82,7 +82,7 @@ def _cast(_, source, to, *_rounding):
     dtype, bits = NARROW[to.scalar]
     wide = torch.from_numpy(_widened(source).astype(np.float32))
     narrow = (wide.clamp(-448, 448) if dtype.itemsize == 1 else wide).to(dtype)
-    return inner.TensorHandle(narrow.view(torch.uint8).numpy().view(bits), to.scalar)
+    return inner.TensorHandle(narrow.contiguous().view(torch.uint8).numpy().view(bits), to.scalar)
 
 
 def _dot(_, a, b, acc, precision, _imprecise):

@@ -14,6 +14,7 @@ from gemmsmith._backends.hopper import nvrtc
 from gemmsmith._backends.triton import compiler
 from gemmsmith._bounded import Bounded
 from gemmsmith._ir import held
+from gemmsmith._lowering.decoding import decoded
 from gemmsmith._problem import is_grouped
 from gemmsmith._tuner import online
 
@@ -51,7 +52,7 @@ def as_h100():
     class KernelRunner(_run.KernelRunner):
         def __init__(self, work, prepared):
             self.plan, self.device, self.invariant = prepared.plan, work.device, work.settings.batch_invariant
-            self.unfused, self.writes_out = self.plan.unfused, False
+            self.unfused, self.writes_out, self.codings = self.plan.unfused, False, work.settings.codings
             config = (prepared.choice or prepared.triton).kernels[0].source.config
             self.config = {"backend": prepared.backend, "product": bool(work.operands), **config}
 
@@ -62,6 +63,7 @@ def as_h100():
             card.launched.append(self.config)
             program, found = self.plan.program, dict(values)
             if operands:
+                operands = decoded(operands, self.codings)
                 pairs = map(reference.product, operands[::2], operands[1::2])
                 acc = grouped.product(reference.product, *operands) if is_grouped(operands) else sum(pairs)
                 found[0] = acc.reshape(program.nodes[0].shape).to(held(program.nodes[0].dtype))

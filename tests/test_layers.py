@@ -29,7 +29,7 @@ LAYERS = [
     ["_tuner"],
     ["_run", "_list_run"],
     ["_tables"],
-    ["_two_steps"],
+    ["_two_steps", "_lowering"],
     ["_prepare", "_outs", "_warn"],
     ["_request", "_overlap"],
     ["_quantized"],

@@ -64,10 +64,10 @@ class Step:
         self.backwards: Bounded[_Backward] = Bounded(MAX_BACKWARDS)
         if alone:
             self.runner = runner = online.runner(self.work(work))
-            self.bare = runner.bare(found.inputs, self.numbers) if isinstance(runner, _run.KernelRunner) else None
+            self.bare = _run.bare(runner, found.inputs, self.numbers)
             # What it takes to save a value is not the user's concern.
             plain = work._replace(settings=Settings("torch"))
-            self.unfused: tuple[Unfused, ...] = runner.unfused and _run.runner(plain).unfused
+            self.unfused: tuple[Unfused, ...] = runner.unfused and online.runner(plain).unfused
 
     def work(self, plain: Work) -> Work:
         """The forward, which also stores what must be saved."""
@@ -79,7 +79,7 @@ class Step:
 
     def forward(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         if self.bare:
-            return self.bare(tensors[0], [tensor.data_ptr() for tensor in tensors])
+            return self.bare(tensors, [tensor.data_ptr() for tensor in tensors])
         count = len(self.wanted)
         return self.detached(self.runner(matrices(self.signature, tensors[:count]), tensors[count:], self.numbers))
 
@@ -217,7 +217,7 @@ class _Fused(torch.autograd.Function):
         results = step.forward(tensors)
         saved = step.kept(tensors, results)
         if step.once:
-            results.append(tensors[0].new_empty(0, dtype=torch.float32))
+            results.append(torch.empty(0, dtype=torch.float32, device=tensors[0].device))
             saved.append(results[-1])
         ctx.step = step
         ctx.save_for_backward(*saved)

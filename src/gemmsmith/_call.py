@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, get_default_dtype, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
 
-from gemmsmith import _autograd, _outs, _warn
+from gemmsmith import _autograd, _outs, _run, _warn
 from gemmsmith._backends import reference
 from gemmsmith._bounded import Bounded
 from gemmsmith._epilogue import captures
@@ -23,8 +24,9 @@ from gemmsmith._ir import VIEWS, Trace, held
 from gemmsmith._prepare import Settings, Work
 from gemmsmith._problem import ALIGNMENT
 from gemmsmith._product_gradients import Multiply
+from gemmsmith._quantized.tensor import QuantizedTensor, retyped
 from gemmsmith._request import FLOATS, GROUPED, MATMUL, Options, Request, Signature, check_tensor, matrices, request
-from gemmsmith._run import KernelRunner, finish
+from gemmsmith._run import finish
 from gemmsmith._tables import scope
 from gemmsmith._torch import any_autocast, dispatch_mode_count, in_forward_ad, no_autocast
 from gemmsmith._tuner import online
@@ -63,14 +65,32 @@ def call(
         for t in tensors:
             addresses.append(address := t.data_ptr())
             key += (t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg(), type(t), address % ALIGNMENT)
-        ready = _ready.get(key)
+        if (ready := _ready.get(key)) is None and (formats := formats_key(operands)):
+            ready = _ready.get(key := key + formats)
     except (AttributeError, TypeError, RuntimeError):
         name_the_fault(request(signature, operands, epilogue, args, bias, options))
         raise
     if ready is not None:
         return ready(tensors, addresses, options.get("out") if options else None)
     checked = request(signature, operands, epilogue, args, bias, options)
+    if (plain := without_quantized_vectors(operands)) is not operands:
+        return call(signature, plain, epilogue, args, bias, options)
     return _first_call(checked, captured, tensors, addresses, None if reads is None else key)
+
+
+def formats_key(operands: Sequence[Any]) -> tuple[Hashable, ...]:
+    """What a key lacks of quantized operands. Only a key that has missed gets this, so dense calls pay nothing."""
+    return tuple([x._key for x in operands if isinstance(x, QuantizedTensor)])
+
+
+def without_quantized_vectors(operands: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The same operands, unless a quantized one is no matrix of codes once it is given a second axis."""
+    unfit = {
+        place: x.dequantize()
+        for place, x in enumerate(operands)
+        if isinstance(x, QuantizedTensor) and x.ndim == 1 and (place % 2 or x._parts.shape[:-1] != (1,))
+    }
+    return [unfit.get(place, x) for place, x in enumerate(operands)] if unfit else operands
 
 
 def autocast(operands: Sequence[Any]) -> tuple[Sequence[Any], Hashable]:
@@ -79,7 +99,12 @@ def autocast(operands: Sequence[Any]) -> tuple[Sequence[Any], Hashable]:
     if kind == "meta" or not torch.is_autocast_enabled(kind):
         return operands, "elsewhere"
     dtype = torch.get_autocast_dtype(kind)
-    return [x.to(dtype) if isinstance(x, Tensor) and x.dtype in FLOATS else x for x in operands], dtype
+    return [_cast(x, dtype) if isinstance(x, Tensor) and x.dtype in FLOATS else x for x in operands], dtype
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`to` would copy a quantized tensor's codes. Dynamo can trace nothing else, though."""
+    return retyped(x, dtype) if isinstance(x, QuantizedTensor) and not is_dynamo_compiling() else x.to(dtype)
 
 
 def traced(checked: Request, captured: Sequence[Tensor], **values: Any) -> Trace:
@@ -203,10 +228,10 @@ def _make_ready(checked: Request, operands: Sequence[Tensor], found: Trace, know
         return _contained(runner(operands, inputs, numbers, outs), container)
 
     def run_bare(tensors: Sequence[Tensor], addresses: list[int], _: None) -> Any:
-        results = bare(tensors[0], addresses)  # type: ignore[misc]
+        results = bare(tensors, addresses)  # type: ignore[misc]
         return results[0] if container is None else container(results)
 
-    bare = runner.bare(found.inputs[:known], numbers) if isinstance(runner, KernelRunner) and not checked.outs else None
+    bare = None if checked.outs else _run.bare(runner, found.inputs[:known], numbers)
     return run_bare if bare else run
 
 

@@ -24,22 +24,28 @@ from gemmsmith._call import (
     traced,
     traced_with_backward,
     untraced,
+    without_quantized_vectors,
     work_of,
 )
 from gemmsmith._epilogue import captures, gradient
 from gemmsmith._epilogue.columns import ColumnMap
 from gemmsmith._epilogue.plan import SPANS_TILES
-from gemmsmith._epilogue.shapes import META, like
+from gemmsmith._epilogue.shapes import META
 from gemmsmith._epilogue.trace import NeedsValues
 from gemmsmith._ir import ACC, Node, Number, Program, Ref, Trace, held
 from gemmsmith._list_autograd import gradient_pair
 from gemmsmith._list_members import is_list, members
+from gemmsmith._lowering import describe as lowering
+from gemmsmith._lowering.describe import like
+from gemmsmith._lowering.paths import is_quantized
+from gemmsmith._lowering.routes import Lowered, lower
 from gemmsmith._moe import rehearsal
 from gemmsmith._moe.entry import moe
 from gemmsmith._prepare import Prepared, Settings, Work, prepare
 from gemmsmith._problem import Problem
 from gemmsmith._product_gradients import OFFSETS, Operand, group_sums, operand_gradients
 from gemmsmith._products import linear, matmul, mm_plus_mm
+from gemmsmith._quantized.tensor import QuantizedTensor
 from gemmsmith._request import GROUPED, LINEAR, MATMUL, MM_PLUS_MM, Request, Signature, request
 from gemmsmith._tables import lookup
 from gemmsmith._tuner import online
@@ -134,7 +140,9 @@ def explain(op: Callable[..., Any], *args: Any, target: str | None = None, **opt
     if joint:
         forward = gradient.forward(joint)
         work, numbers = work._replace(program=forward.program), tuple(found.joint_numbers[i] for i in forward.numbers)
-    work = work._replace(numbers=numbers)
+    kernels: list[Kernel] = []
+    given = work._replace(numbers=numbers)
+    work, lowered = _lowered(given, checked.signature.operands, card, kernels, "forward")
     first, second = two_steps(work, card) or (work, None)
     prepared, chosen_by, account = _selected(first, card, device)
     plain = last = prepared
@@ -142,15 +150,15 @@ def explain(op: Callable[..., Any], *args: Any, target: str | None = None, **opt
         last, _, rest_account = _selected(second, card, device)
         plain = last
     if joint:  # what it takes to save a value is not the user's concern
-        plain = prepare(work._replace(program=found.program, settings=Settings("torch")), card)
+        plain = _in_torch([given._replace(program=found.program)], card)[0]
     unfused += [entry.name for entry in plain.plan.unfused] if plain.plan else []
 
     sections = {
         "Problem": _problem(checked, prepared, card),
+        **({"Quantized operands": lowered} if lowered else {}),
         "Analysis": [*_analysis(work.program, numbers), *notes],
         "Plan": [*_plan(prepared), *(TWO_STEPS if second else ())],
     }
-    kernels: list[Kernel] = []
     selection = [*account, f"Back end: {prepared.backend}, because {prepared.why}."]
     sections |= _sources(prepared, kernels, "forward")
     if second:
@@ -193,7 +201,7 @@ def _list(given: Sequence[Request], target: str | None) -> Report:
     traces = [_traced(one) for one in given]
     works = [work_of(checked, found) for checked, found, _, _ in traces]
     unfused = [name for *_, names in traces for name in names]
-    for one in prepare(Work.of_list(works)._replace(settings=Settings("torch")), card).members:
+    for one in _in_torch(works, card):
         unfused += [entry.name for entry in one.plan.unfused] if one.plan else []
     trained = {
         i: found for i, (checked, found, _, _) in enumerate(traces) if found.joint and needs_gradient(checked, found)
@@ -204,15 +212,20 @@ def _list(given: Sequence[Request], target: str | None) -> Report:
         works[place] = works[place]._replace(
             program=forward.program, numbers=[found.joint_numbers[i] for i in forward.numbers]
         )
-    work, kernels = Work.of_list(works), list[Kernel]()
-    prepared, chosen_by, account = _selected(work, card, device)
-    largest = next(place for place, one in enumerate(works) if one.operands is work.operands)
-    sections = {
-        "Problem": [f"grouped_matmul on {card.name}: a list of {len(works)}", *_members(prepared, 0)],
-        f"Analysis of member {largest}": [*_analysis(work.program, work.numbers), *traces[largest][2]],
-        f"Plan of member {largest}": _plan(prepared.members[largest]),
-    }
-    sections |= _sources(prepared, kernels, "forward")
+    kernels, sources, selections = list[Kernel](), dict[str, list[str]](), []
+    sections = {"Problem": [f"grouped_matmul on {card.name}: a list of {len(works)}"]}
+    for places, work, lowered in _lowered_list(works, card, kernels, "forward"):
+        selections.append((work, places, selected := _selected(work, card, device)))
+        sections["Problem"] += _members(selected.prepared, places, len(kernels))
+        if lowered:
+            sections.setdefault("Quantized operands", []).extend(lowered)
+        sources |= _sources(selected.prepared, kernels, "forward")
+    work, places, (prepared, chosen_by, account) = max(selections, key=lambda one: one[2].prepared.problem.n)
+    turn = next(turn for turn, one in enumerate(work.members) if one.operands is work.operands)
+    largest = places[turn]
+    sections[f"Analysis of member {largest}"] = [*_analysis(work.program, work.numbers), *traces[largest][2]]
+    sections[f"Plan of member {largest}"] = _plan(prepared.members[turn])
+    sections |= sources
     sections |= _chosen(
         prepared, given[0], chosen_by, [*account, f"Back end: {prepared.backend}, because {prepared.why}."]
     )
@@ -231,20 +244,64 @@ def _list(given: Sequence[Request], target: str | None) -> Report:
     for name, pairs in zip("ab", sides, strict=True):
         if pairs:
             products = _list_call.requests(pairs, backward_options(given[0].options))
-            made, _, account = _selected(
-                Work.of_list([work_of(one, traced(one, ())) for one in products]), card, device
-            )
-            sections[f"The gradients of {name}"] = [*_members(made, len(kernels)), *account]
-            kernels += _listed(made, "backward")
+            works, lines = [work_of(one, traced(one, ())) for one in products], list[str]()
+            for places, work, lowered in _lowered_list(works, card, kernels, "backward"):
+                made, _, account = _selected(work, card, device)
+                lines += [*_members(made, places, len(kernels)), *lowered, *account]
+                kernels += _listed(made, "backward")
+            sections[f"The gradients of {name}"] = lines
     return Report(prepared.backend, chosen_by, kernels, list(dict.fromkeys(unfused)), _text(sections))
 
 
-def _members(prepared: Prepared, first_kernel: int) -> Iterator[str]:
+def _in_torch(works: Sequence[Work], card: _target.Target) -> list[Prepared]:
+    """Each one's plan, with no kernel."""
+    plain = [work._replace(settings=Settings("torch")) for work in works]
+    groups = [_lowered(work, "abcd", _target.Target("cpu"), [], "forward")[0] for work in plain]
+    return [prepare(work, card) for work in groups]
+
+
+def _lowered(
+    work: Work, names: Sequence[str], card: _target.Target, kernels: list[Kernel], stage: Stage
+) -> tuple[Work, list[str]]:
+    """The product of plain tensors that runs, and lines on how it comes about. Kernels that widen join `kernels`."""
+    if not is_quantized(work.operands):
+        return work, []
+    ((group, _),) = lower([work], card, lambda some: lookup.select((two_steps(some[0], card) or some)[0], card))
+    lines = list(lowering.lines(group.routes[0], work, group.works[0], names))
+    return group.works[0], lines + _widening(group, [work], card, kernels, stage)
+
+
+def _lowered_list(
+    works: Sequence[Work], card: _target.Target, kernels: list[Kernel], stage: Stage
+) -> Iterator[tuple[Sequence[int], Work, list[str]]]:
+    """As `_lowered`, for each of the lists that run, with the places of its members."""
+    if not any(is_quantized(work.operands) for work in works):
+        yield range(len(works)), Work.of_list(works), []
+        return
+    for group, _ in lower(works, card, lambda some: lookup.select(Work.of_list(some), card)):
+        said: dict[str, list[str]] = {}
+        for place, route, work in zip(*group, strict=True):
+            for line in lowering.lines(route, works[place], work, "ab"):
+                said.setdefault(line, []).append(str(place))
+        lines = [f"Member{'s' * (len(some) > 1)} {', '.join(some)}: {line}" for line, some in said.items()]
+        yield group.places, Work.of_list(group.works), lines + _widening(group, works, card, kernels, stage)
+
+
+def _widening(
+    group: Lowered, works: Sequence[Work], card: _target.Target, kernels: list[Kernel], stage: Stage
+) -> list[str]:
+    first = len(kernels)
+    kernels += (_kernel(one, stage) for one in lowering.kernels(group, works, card))
+    return [f".kernels[{place}] widens: {kernel.name}" for place, kernel in enumerate(kernels[first:], first)]
+
+
+def _members(prepared: Prepared, members: Sequence[int], first_kernel: int) -> Iterator[str]:
     choice = prepared.choice or prepared.triton
     served = [kernel.source.members for kernel in choice.kernels] if choice else []
     for place, member in enumerate(prepared.members):
         names = [f".kernels[{i}]" for i, places in enumerate(served, first_kernel) if place in places]
-        yield f"Member {place}: {_sizes(member.problem)}, in {' and '.join(names) or f'PyTorch, because {member.why}'}."
+        where = " and ".join(names) or f"PyTorch, because {member.why}"
+        yield f"Member {members[place]}: {_sizes(member.problem)}, in {where}."
 
 
 def _card(device: torch.device, target: str | None) -> _target.Target:
@@ -270,6 +327,9 @@ def _layer(call: rehearsal.Call, target: str | None) -> Report:
             lines += str(reports[-1]).splitlines()
             kernels += reports[-1].kernels
             continue
+        if isinstance(step, Work):
+            step, lowered = _lowered(step, ("the input", "the weight"), card, kernels, stage)
+            lines += lowered
         for work in (two_steps(step, card) or (step,)) if isinstance(step, Work) else ():
             prepared, chosen_by, account = _selected(work, card, device)
             unfused = [entry.name for entry in prepared.plan.unfused] if prepared.plan else []
@@ -416,9 +476,11 @@ def _products(
 
     def describe(*arguments: Any) -> Tensor:
         product = request(*arguments)
-        prepared, _, account = _selected(work_of(product, traced(product, ())), card, checked.device)
+        sides = "the first factor", "the second factor"
+        work, lowered = _lowered(work_of(product, traced(product, ())), sides, card, kernels, "backward")
+        prepared, _, account = _selected(work, card, checked.device)
         lines.append(f"The gradient of {next(names)}: {_sizes(prepared.problem)}")
-        lines.extend(f"  {line}" for line in account)
+        lines.extend(f"  {line}" for line in (*lowered, *account))
         if prepared.choice and prepared.task:
             lines.append(f"  .kernels[{len(kernels)}]: {_describe(prepared.choice.chosen)}")
             lines.extend(f"  {line}" for line in _traffic(prepared.task))
@@ -443,7 +505,7 @@ def _bind(op: Callable[..., Any], /, *args: Any, **options: Any) -> tuple[Reques
     signature = SIGNATURES[op]
     count = len(signature.operands)
     given = [*args, *(options.pop(name, None) for name in (*signature.operands, "epilogue")[len(args) :])]
-    operands, _ = autocast(given[:count])
+    operands = without_quantized_vectors(autocast(given[:count])[0])
     epilogue, args, bias = given[count], tuple(given[count + 1 :]), options.pop("bias", None)
     if signature.grouped:
         a, b, offsets = operands
@@ -477,7 +539,8 @@ def _problem(checked: Request, prepared: Prepared, card: _target.Target) -> list
     lines = [f"{signature.name} on {card.name}: {_sizes(prepared.problem)}"]
     for place, (name, x) in enumerate(zip(signature.operands, checked.operands, strict=True)):
         x = x.mT if place and signature.transposed else x
-        lines.append(f"{name}: {_type(x.dtype, x.shape)}, strides {list(x.stride())}")
+        stored = f"quantized as {x.format}" if isinstance(x, QuantizedTensor) else f"strides {list(x.stride())}"
+        lines.append(f"{name}: {_type(x.dtype, x.shape)}, {stored}")
     return lines
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 
 from gemmsmith._autograd import Step, fused
-from gemmsmith._list_run import ListRunner
+from gemmsmith._list_run import ListRunner, LoweredList
 from gemmsmith._prepare import Work
 from gemmsmith._product_gradients import Operand
 
@@ -23,7 +23,11 @@ class ListStep:
     """
 
     def __init__(
-        self, steps: Sequence[Step | None], works: Sequence[Work], runner: ListRunner, multiply: MultiplyAll
+        self,
+        steps: Sequence[Step | None],
+        works: Sequence[Work],
+        runner: ListRunner | LoweredList,
+        multiply: MultiplyAll,
     ) -> None:
         self.steps, self.runner, self.multiply = steps, runner, multiply
         self.numbers = [work.numbers for work in works]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, get_default_dtype, is_grad_enabled
 
-from gemmsmith import _call, _outs, _target, _timing, _warn
+from gemmsmith import _call, _outs, _run, _target, _timing, _warn
 from gemmsmith._autograd import Step
 from gemmsmith._bounded import Bounded
 from gemmsmith._epilogue import captures
@@ -22,7 +22,9 @@ from gemmsmith._ir import Trace
 from gemmsmith._list_autograd import ListStep, MultiplyAll, Pair
 from gemmsmith._list_members import Member
 from gemmsmith._list_outs import Memory, Role
-from gemmsmith._list_run import ListRunner
+from gemmsmith._list_run import ListRunner, LoweredList
+from gemmsmith._lowering.paths import is_quantized
+from gemmsmith._lowering.routes import lower
 from gemmsmith._overlap import copy_alike
 from gemmsmith._prepare import Settings, Work, tf32_allowed
 from gemmsmith._problem import ALIGNMENT
@@ -73,7 +75,8 @@ def call_list(members: Sequence[Member], options: dict[str, Any]) -> list[Any]:
             parts += (t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg(), type(t), address % ALIGNMENT)
         chosen = _call.options_key(options, tensors) if options else None
         key = (*parts, chosen, tensors[0].dtype is torch.float32 and tf32_allowed())
-        ready = _ready.get(key)
+        if (ready := _ready.get(key)) is None and (formats := _call.formats_key(tensors)):
+            ready = _ready.get(key := key + formats)
     except (AttributeError, TypeError, RuntimeError):
         for place, checked in enumerate(requests(members, options)):
             with within(place):
@@ -118,14 +121,20 @@ def check_pair(operands: Sequence[Tensor], first: Tensor) -> None:
         raise ValueError(f"a is on {a.device}, and the first member's is on {first.device}. They must agree.")
 
 
-def runner(works: Sequence[Work]) -> ListRunner:
+def runner(works: Sequence[Work]) -> ListRunner | LoweredList:
+    if any(is_quantized(work.operands) for work in works):
+        return LoweredList(lower(works, _target.of_device(works[0].device), _plain_runner))
+    return _plain_runner(works)
+
+
+def _plain_runner(works: Sequence[Work]) -> ListRunner:
     work = Work.of_list(works)
-    for workload in scope.recordings() if work.settings.backend != "torch" else ():
-        workload._add(work)
     target = _target.of_device(work.device)
     if not target.runs_triton:
         work = work._replace(settings=work.settings._replace(tuned=False))
-    return ListRunner(work, online.select(work, target).prepared)
+    prepared = online.select(work, target).prepared
+    _run.record(work)
+    return ListRunner(work, prepared)
 
 
 def step(steps: Sequence[Step | None], works: Sequence[Work], options: Options) -> ListStep:

@@ -8,7 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from gemmsmith._outs import stored
 from gemmsmith._overlap import overlaps, span
+from gemmsmith._quantized.tensor import QuantizedTensor
 
 
 class Role(NamedTuple):
@@ -23,8 +25,14 @@ class Memory:
     """For tensors laid out as these are. It keeps none of them alive."""
 
     def __init__(self, tensors: Sequence[Tensor], roles: Sequence[Role]) -> None:
-        self.roles, self.outs = roles, [place for place, role in enumerate(roles) if role.name == "out"]
-        self.bytes = {place: span(t) * t.itemsize for place, t in enumerate(tensors) if t.numel()}
+        self.outs = [place for place, role in enumerate(roles) if role.name == "out"]
+        # The parts of quantized operands follow the tensors that are given.
+        self.quantized = [place for place, t in enumerate(tensors) if isinstance(t, QuantizedTensor)]
+        self.roles = [*roles, *(roles[place] for place in self.quantized for _ in stored(tensors[place]))]
+        tensors = [*tensors, *self._parts(tensors)]
+        self.bytes = {
+            place: span(t) * t.itemsize for place, t in enumerate(tensors) if t.numel() and place not in self.quantized
+        }
         self.last: tuple[Sequence[int], dict[int, bool]] = (), {}
 
     def check(self, tensors: Sequence[Tensor], addresses: Sequence[int]) -> dict[int, bool]:
@@ -35,11 +43,17 @@ class Memory:
                     raise ValueError(
                         f"{self.roles[place]} was made in inference mode, and cannot be written outside it."
                     )
+        if self.quantized:
+            parts = self._parts(tensors)
+            tensors, addresses = [*tensors, *parts], [*addresses, *map(Tensor.data_ptr, parts)]
         seen, found = self.last
         if addresses != seen:
             found = self._overwritten(tensors, addresses)
             self.last = addresses, found
         return found
+
+    def _parts(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [part for place in self.quantized for part in stored(tensors[place])]
 
     def _overwritten(self, tensors: Sequence[Tensor], addresses: Sequence[int]) -> dict[int, bool]:
         found: dict[int, bool] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from gemmsmith import _outs
+from gemmsmith._lowering.feeding import feeder
+from gemmsmith._lowering.routes import Lowered, Route
 from gemmsmith._prepare import Prepared, Work
 from gemmsmith._run import KernelRunner, Numbers, Outs, runner_of
 
@@ -99,6 +101,57 @@ class ListRunner:
             return [[tensors[i] for i in own] for own in results]
 
         return run
+
+
+class LoweredList:
+    """As a `ListRunner`, for members with quantized operands. Each group comes with the runner of its plain works."""
+
+    def __init__(self, groups: Sequence[tuple[Lowered, ListRunner]]) -> None:
+        self.unfused = tuple(dict.fromkeys(entry for _, plain in groups for entry in plain.unfused))
+        self.groups = [(group.places, group.routes, plain) for group, plain in groups]
+        self.feeders = [
+            feeder([(route, 2 * place, 0, 0) for place, route in zip(places, routes, strict=True)], False)
+            for places, routes, _ in self.groups
+        ]
+        taken = [place for places, _, _ in self.groups for place in places]
+        self.order = sorted(range(len(taken)), key=taken.__getitem__)
+
+    def __call__(self, calls: Sequence[Given]) -> list[list[Tensor]]:
+        operands, results = [x for call in calls for x in call[0]], []
+        for (places, routes, plain), feed in zip(self.groups, self.feeders, strict=True):
+            results += plain(_lowered(calls, places, routes, iter(feed(operands))))
+        return [results[at] for at in self.order]
+
+    def bare(self, calls: Sequence[Given]) -> Bare | None:
+        counts = [(len(inputs), sum(t is not None for t in outs)) for _, inputs, _, outs in calls]
+        starts, steps = [0, *itertools.accumulate(2 + sum(count) for count in counts)], []
+        blanks = itertools.repeat(torch.empty(0, device=calls[0][0][0].device))
+        for places, routes, plain in self.groups:
+            if (launch := plain.bare(_lowered(calls, places, routes, blanks))) is None:
+                return None
+            members = [(route, starts[place], *counts[place]) for place, route in zip(places, routes, strict=True)]
+            steps.append((feeder(members, addresses_only=True), launch))
+        order = self.order
+
+        def run(tensors: Sequence[Tensor], _: list[int]) -> list[list[Tensor]]:
+            results = []
+            for feed, launch in steps:
+                made = feed(tensors)
+                results += launch(made, list(map(Tensor.data_ptr, made)))
+            return [results[at] for at in order]
+
+        return run
+
+
+def _lowered(
+    calls: Sequence[Given], places: Sequence[int], routes: Sequence[Route], fed: Iterator[Tensor]
+) -> list[Given]:
+    made: list[Given] = []
+    for place, route in zip(places, routes, strict=True):
+        _, inputs, numbers, outs = calls[place]
+        operands = list(itertools.islice(fed, len(route.operands)))
+        made.append((operands, [*inputs, *itertools.islice(fed, len(route.inputs))], numbers, outs))
+    return made
 
 
 def _interleaved(numbers: Iterable[Numbers]) -> Numbers:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith._overlap import overlaps, overlaps_itself
+from gemmsmith._quantized.tensor import QuantizedTensor
 from gemmsmith._request import Request, Signature, check_tensor
 
 
@@ -38,7 +39,9 @@ def check_fit(request: Request, results: Sequence[tuple[tuple[int, ...], Any]]) 
 
 def check_memory(signature: Signature, operands: Sequence[Tensor], outs: Sequence[Tensor | None]) -> None:
     """What can differ between calls with equal shapes and strides."""
-    others = list(zip(signature.operands, operands, strict=True))
+    if not outs:
+        return
+    others = [(name, part) for name, x in zip(signature.operands, operands, strict=True) for part in stored(x)]
     for place, out in enumerate(outs):
         if out is None:
             continue
@@ -51,6 +54,11 @@ def check_memory(signature: Signature, operands: Sequence[Tensor], outs: Sequenc
                     f"{name} overlaps {other_name} in memory. Only a captured tensor may be written in place."
                 )
         others.append((name, out))
+
+
+def stored(tensor: Tensor) -> Sequence[Tensor]:
+    """The plain tensors that hold its memory."""
+    return list(tensor._parts.tensors.values()) if isinstance(tensor, QuantizedTensor) else (tensor,)
 
 
 def deliver(results: Sequence[Tensor], outs: Sequence[Tensor | None]) -> list[Tensor]:

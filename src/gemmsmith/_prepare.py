@@ -20,6 +20,7 @@ from gemmsmith._backends.triton import config as triton_config
 from gemmsmith._backends.triton import lists as triton_lists
 from gemmsmith._backends.triton.task import Task as TritonTask
 from gemmsmith._epilogue.plan import Plan, plan
+from gemmsmith._formats import Format
 from gemmsmith._ir import HALF_DTYPES, Program, held
 from gemmsmith._problem import UNCODED, Codings, Layout, Problem, contiguous_strides
 from gemmsmith._target import Target
@@ -39,6 +40,9 @@ class Settings(NamedTuple):
     tuned: bool = False
     tf32: bool | None = None  # in place of PyTorch's switch
     codings: Codings = UNCODED
+    # For tables: the formats of operands that are codes, and the node that holds the product of their values.
+    formats: tuple[Format | None, Format | None] = (None, None)
+    unscaled: int = 0
 
     @property
     def uses_tf32(self) -> bool:
@@ -50,7 +54,7 @@ class Work(NamedTuple):
 
     `operands` are (a, b) or (a, b, c, d), and `acc` is `a @ b + c @ d` in node 0's shape. With no operands, no node
     reads node 0: its shape only says how a kernel should see the values, as rows of its last axis. A grouped product
-    has (a, b, offsets) or (a, b, offsets, sources): see `Ragged`.
+    has (a, b, offsets) or (a, b, offsets, sources): see `Ragged`. Quantized ones are lowered first: see `Coding`.
     """
 
     program: Program

@@ -13,6 +13,7 @@ from gemmsmith._epilogue.by_group import PerGroup
 from gemmsmith._invariance import state
 from gemmsmith._ir import HALF_DTYPES
 from gemmsmith._problem import broadcast
+from gemmsmith._quantized.tensor import QuantizedTensor
 from gemmsmith._torch import has_own_dispatch
 
 BACKENDS = ("hopper", "triton", "torch")
@@ -157,6 +158,11 @@ def check_tensor(name: str, value: object, device: torch.device | None = None) -
         raise ValueError(f"{name} is on {value.device}, but the product is on {device}.")
 
 
+def check_operand(name: str, value: object, device: torch.device | None = None) -> None:
+    """As `check_tensor`, but it may be quantized."""
+    check_tensor(name, value._parts.codes if isinstance(value, QuantizedTensor) else value, device)
+
+
 def _kind(value: object) -> str:
     return "None" if value is None else f"a value of type {type(value).__name__}"
 
@@ -185,7 +191,7 @@ def options_of(function: str, given: Mapping[str, Any], own: str) -> Options:
 def _check_operands(signature: Signature, operands: Sequence[Any]) -> None:
     first, a = signature.operands[0], operands[0]
     for name, operand in zip(signature.operands, operands, strict=False):
-        check_tensor(name, operand)
+        check_operand(name, operand)
         if operand.ndim == 0:
             raise ValueError(f"{name} must have at least one axis.")
         if operand.dtype not in (*FLOATS, torch.int8):

@@ -18,6 +18,9 @@ from gemmsmith._backends.triton.task import Task as TritonTask
 from gemmsmith._bounded import Bounded
 from gemmsmith._epilogue.plan import Unfused
 from gemmsmith._ir import VIEWS, Program, held
+from gemmsmith._lowering.decoding import decoded
+from gemmsmith._lowering.feeding import feeder
+from gemmsmith._lowering.routes import Route
 from gemmsmith._overlap import copy_alike, overlaps
 from gemmsmith._prepare import Prepared, Work, tf32_allowed
 from gemmsmith._problem import ALIGNMENT, is_grouped
@@ -28,6 +31,7 @@ from gemmsmith._two_steps import two_steps
 
 Numbers = Sequence[bool | int | float]
 Outs = Sequence[Tensor | None]
+Bare = Callable[[Sequence[Tensor], list[int]], list[Tensor]]  # it takes the operands and inputs, and their addresses
 
 
 class Runner(Protocol):
@@ -68,12 +72,22 @@ def _new_runner(work: Work, select: Callable[[Work, Target], Selection]) -> Runn
         return ChainedRunner(*(runner(step, select) for step in steps))
 
     def make(work: Work) -> Runner:
-        for workload in scope.recordings() if work.settings.backend != "torch" else ():
-            workload._add(work)
-        return runner_of(work, select(work, target).prepared)
+        prepared = select(work, target).prepared
+        record(work)
+        return runner_of(work, prepared)
 
     has_switch = target.runs_triton and work.operands and work.operands[0].dtype == torch.float32
     return SwitchedRunner(work, tf32_allowed, make) if has_switch else make(work)
+
+
+def record(work: Work) -> None:
+    for workload in scope.recordings() if work.settings.backend != "torch" else ():
+        workload._add(work)
+
+
+def bare(runner: Runner, inputs: Sequence[Tensor], numbers: Numbers) -> Bare | None:
+    """The same call with nothing in it but allocations and launches, where it needs no more."""
+    return runner.bare(inputs, numbers) if isinstance(runner, KernelRunner | LoweredRunner) else None
 
 
 def runner_of(work: Work, prepared: Prepared) -> TorchRunner | KernelRunner:
@@ -111,6 +125,7 @@ class TorchRunner:
     def __init__(self, work: Work, prepared: Prepared) -> None:
         self.program, self.device, self.invariant = work.program, work.device, work.settings.batch_invariant
         self.unfused = prepared.plan.unfused if prepared.plan else ()
+        self.codings = work.settings.codings
 
     def __call__(
         self, operands: Sequence[Tensor], inputs: Sequence[Tensor], numbers: Numbers, outs: Outs = ()
@@ -118,6 +133,7 @@ class TorchRunner:
         values, acc = {}, self.program.nodes[0]
         if operands:
             assert acc.dtype is not None
+            operands = decoded(operands, self.codings)
             multiply = functools.partial(reference.product, batch_invariant=self.invariant)
             if is_grouped(operands):
                 first, others = grouped.product(multiply, *operands), list[Tensor]()
@@ -220,11 +236,7 @@ class KernelRunner:
             return None
         return [*range(count), *(count + slot for slot in slots)]
 
-    def bare(self, inputs: Sequence[Tensor], numbers: Numbers) -> Callable[[Tensor, list[int]], list[Tensor]] | None:
-        """The same call with nothing in it but allocations and launches, where it needs no more.
-
-        That takes any tensor on the device, and the addresses of the operands and then of `inputs`.
-        """
+    def bare(self, inputs: Sequence[Tensor], numbers: Numbers) -> Bare | None:
         plan, places = self.plan, self.direct_reads(inputs)
         if places is None:
             return None
@@ -232,15 +244,15 @@ class KernelRunner:
         buffers = [*self.results, *(((size,), torch.uint8) for size in self.scratch)]
         order = [list(plan.stored).index(i) for i in plan.program.outputs]
 
-        def run(like: Tensor, addresses: list[int]) -> list[Tensor]:
-            made = [like.new_empty(shape, dtype=dtype) for shape, dtype in buffers]
+        def run(tensors: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
+            made = [tensors[0].new_empty(shape, dtype=dtype) for shape, dtype in buffers]
             addresses = [*map(addresses.__getitem__, places), *map(Tensor.data_ptr, made)]
             for launch, packed in launches:
                 launch(addresses, packed)
             return [made[place] for place in order]
 
-        def run_one(like: Tensor, addresses: list[int]) -> list[Tensor]:
-            result = like.new_empty(shape, dtype=dtype)
+        def run_one(tensors: Sequence[Tensor], addresses: list[int]) -> list[Tensor]:
+            result = tensors[0].new_empty(shape, dtype=dtype)
             launch([*map(addresses.__getitem__, places), result.data_ptr()], packed)
             return [result]
 
@@ -267,6 +279,33 @@ class KernelRunner:
         ):
             return tensor
         return copy_alike(tensor)
+
+
+class LoweredRunner:
+    """Runs a product of quantized operands. `plain` runs `work`, which is what `route` lowers it to."""
+
+    def __init__(self, route: Route, work: Work, plain: Runner) -> None:
+        self.route, self.plain, self.unfused = route, plain, plain.unfused
+        self.feed = feeder([(route, 0, 0, 0)], addresses_only=False)
+        count = len(work.inputs) - len(route.inputs)
+        self.own_inputs, self.scales = count, [t.new_empty(0) for t in work.inputs[count:]]
+
+    def __call__(
+        self, operands: Sequence[Tensor], inputs: Sequence[Tensor], numbers: Numbers, outs: Outs = ()
+    ) -> list[Tensor]:
+        tensors, count = self.feed(operands), len(self.route.operands)
+        return self.plain(tensors[:count], [*inputs, *tensors[count:]], numbers, outs)
+
+    def bare(self, inputs: Sequence[Tensor], numbers: Numbers) -> Bare | None:
+        if len(inputs) != self.own_inputs or (plain := bare(self.plain, [*inputs, *self.scales], numbers)) is None:
+            return None
+        feed = feeder([(self.route, 0, len(inputs), 0)], addresses_only=True)
+
+        def run(tensors: Sequence[Tensor], _: list[int]) -> list[Tensor]:
+            tensors = feed(tensors)
+            return plain(tensors, list(map(Tensor.data_ptr, tensors)))
+
+        return run
 
 
 class ChainedRunner:

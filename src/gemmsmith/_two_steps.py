@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import Any
 
 import torch
 
-from gemmsmith._epilogue.builder import mapped
+from gemmsmith._epilogue.builder import preceded
 from gemmsmith._epilogue.decompose import decompose
 from gemmsmith._epilogue.plan import Plan
 from gemmsmith._epilogue.reductions import Fold, folds
 from gemmsmith._epilogue.shapes import META
 from gemmsmith._ir import Node, Program, Ref, held
 from gemmsmith._prepare import Settings, Work, backend_for, prepare
-from gemmsmith._problem import is_grouped
+from gemmsmith._problem import UNCODED, is_grouped
 from gemmsmith._target import Target
 
 
@@ -24,7 +23,7 @@ def two_steps(work: Work, target: Target) -> tuple[Work, Work] | None:
         return None
     if not any(node.kind == "reduce" for node in decompose(work.program).program.nodes):
         return None
-    whole = prepare(work._replace(settings=Settings("torch")), target)
+    whole = prepare(work._replace(settings=Settings("torch", codings=work.settings.codings)), target)
     backend = backend_for(work.settings.backend, whole.problem, target)[0]
     if backend == "torch" or whole.plan is None or not _reduces_across_rows(whole.plan, whole.problem.rows):
         return None
@@ -32,9 +31,12 @@ def two_steps(work: Work, target: Target) -> tuple[Work, Work] | None:
     assert acc.dtype is not None
     bare = Program((replace(acc, dtype=held(acc.dtype)),), (0,))
     product = torch.empty(acc.shape, dtype=held(acc.dtype), device=META)
-    program, settings = _reading_acc(work.program, len(work.inputs)), work.settings._replace(config=())
+    program, settings = (
+        _reading_acc(work.program, len(work.inputs)),
+        work.settings._replace(config=(), codings=UNCODED, formats=(None, None), unscaled=0),
+    )
     return (
-        work._replace(program=bare, inputs=(), outs=(), numbers=()),
+        work._replace(program=bare, inputs=(), outs=(), numbers=(), settings=work.settings._replace(unscaled=0)),
         work._replace(program=program, operands=(), inputs=(*work.inputs, product), settings=settings),
     )
 
@@ -48,14 +50,9 @@ def _reduces_across_rows(plan: Plan, rows: int) -> bool:
 
 
 def _reading_acc(program: Program, slot: int) -> Program:
-    acc, *others = program.nodes
+    acc = program.nodes[0]
     assert acc.dtype is not None
     first = [acc, Node("input", (slot,), acc.shape, held(acc.dtype), name="input")]
     if held(acc.dtype) != acc.dtype:
         first.append(Node("cast", (Ref(1), False), acc.shape, acc.dtype, name="acc"))
-
-    def moved(argument: Any) -> Any:
-        return Ref(argument.node + len(first) - 1) if isinstance(argument, Ref) else argument
-
-    rest = (replace(node, args=mapped(moved, node.args), kwargs=mapped(moved, node.kwargs)) for node in others)
-    return Program((*first, *rest), tuple(output + len(first) - 1 for output in program.outputs))
+    return preceded(program, first)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -158,6 +159,16 @@ class Builder:
                 live.update(node.refs())
                 draws_later |= draws
         return sorted(live)
+
+
+def preceded(program: Program, first: Sequence[Node]) -> Program:
+    """The program after other nodes, of which the last takes the place of its `acc`."""
+
+    def moved(argument: Any) -> Any:
+        return Ref(argument.node + len(first) - 1) if isinstance(argument, Ref) else argument
+
+    rest = (replace(n, args=mapped(moved, n.args), kwargs=mapped(moved, n.kwargs)) for n in program.nodes[1:])
+    return Program((*first, *rest), tuple(output + len(first) - 1 for output in program.outputs))
 
 
 def mapped(function: Callable[[Any], Any], argument: Any) -> Any:

@@ -63,12 +63,12 @@ class Step:
         work = Work(program, operands, [*inputs, *constants], self.engine.device, self.settings, numbers=numbers)
         runner = self.engine.runner(self.title, work)
         notice = _warn.Notice(runner.unfused) if self.warns and runner.unfused else None
-        bare = runner.bare(inputs, numbers) if isinstance(runner, _run.KernelRunner) else None
+        bare = _run.bare(runner, inputs, numbers)
 
         def run(operands: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
             if bare:
                 tensors = (*operands, *inputs)
-                return bare(tensors[0], list(map(Tensor.data_ptr, tensors)))
+                return bare(tensors, list(map(Tensor.data_ptr, tensors)))
             if notice:
                 notice.give()
             return runner(operands, [*inputs, *constants], numbers)

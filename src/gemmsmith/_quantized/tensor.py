@@ -282,6 +282,18 @@ def wrap(
     return made
 
 
+def retyped(q: QuantizedTensor, dtype: torch.dtype) -> QuantizedTensor:
+    """As `q.to(dtype)`, but it shares the parts."""
+    if q.dtype == dtype:
+        return q
+    if q.requires_grad and torch.is_grad_enabled():
+        return straight_through(q, lambda: retyped(q, dtype))
+    made = wrap(q._parts, dtype, q._transposed, q.ndim == 1)
+    if type(q._parts.codes) is Tensor:  # a compiler's stand-ins have no addresses
+        made._key = f"{q._key} as {dtype}"
+    return made
+
+
 def restore(version: int, saved: dict[str, Any]) -> Tensor:
     """Saved files name this function. Their contents are checked, since kernels trust a tensor's layout."""
     if version != SAVED_VERSION:

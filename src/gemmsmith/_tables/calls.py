@@ -16,13 +16,18 @@ from gemmsmith._epilogue.builder import MAX_NODES, leaves
 from gemmsmith._epilogue.shapes import META
 from gemmsmith._epilogue.trace import trace
 from gemmsmith._errors import TableError
+from gemmsmith._formats import ELEMENTS, Format, has_outer_scale
 from gemmsmith._ir import Kind, Node, Number, Program, Ref
+from gemmsmith._lowering.routes import coding_of, lower
 from gemmsmith._prepare import Settings, Work
-from gemmsmith._problem import ALIGNMENT, contiguous_strides
+from gemmsmith._problem import ALIGNMENT, UNCODED, Coding, Codings, contiguous_strides
+from gemmsmith._quantized import parts
+from gemmsmith._quantized.tensor import wrap
 from gemmsmith._request import BACKENDS
 from gemmsmith._tables import document
 from gemmsmith._tables.document import Json
-from gemmsmith._tables.key import GROUPED_OPS, MODES, Key, Operand, modes
+from gemmsmith._tables.key import GROUPED_OPS, MODES, Key, modes
+from gemmsmith._target import TARGETS
 from gemmsmith._torch import Op, schema
 
 # What comes of planning a call from a file whose fields are each valid, but do not fit together.
@@ -95,12 +100,15 @@ class Call:
     def plain(key: Key, m: int) -> Call:
         """A call that `key` serves with no epilogue but its bias. Where any stride will do, it takes a dense one."""
         if key.op == "list":
-            count, own = key.batch[0], tuple(Operand(one.dtype, one.strides[1:]) for one in key.operands)
+            count, own = key.batch[0], tuple(one._replace(strides=one.strides[1:]) for one in key.operands)
             member = key._replace(op="matmul", batch=(), operands=own)
             return Call.of_list([Call.plain(member, (m + place) // count) for place in range(count)])
         shapes = [(*key.batch, *sizes) for k in key.k for sizes in ((m, k), (k, key.n))]
         operands = []
-        for shape, (dtype, given) in zip(shapes, key.operands, strict=True):
+        formats = [document.format("format", one.format) for one in key.operands]
+        for shape, (dtype, given, _), format in zip(shapes, key.operands, formats, strict=True):
+            if format and format.bits == 4:
+                shape = (*shape[:-2], parts.codes_shape(format, shape[-2:-1])[0], shape[-1])
             dense = list(contiguous_strides(shape))
             dense[-1] = shape[-2] if given[-2] == 1 else 1
             strides = tuple(usual if stride is None else stride for stride, usual in zip(given, dense, strict=True))
@@ -111,11 +119,17 @@ class Call:
             b, acc_shape = (b, acc_shape) if key.op == "ragged_depth" else (operands[1], acc_shape[1:])
             sources = [Blank.dense(torch.int32, (m,))] * (key.op == "gathered_rows")
             operands = [a, b, Blank.dense(torch.int32, key.batch), *sources]
-        acc = torch.int32 if operands[0].dtype == torch.int8 else operands[0].dtype
+        acc = torch.bfloat16 if formats[0] else torch.int32 if operands[0].dtype == torch.int8 else operands[0].dtype
         inputs = (Blank.dense(acc, (key.n,)),) * key.bias
         known = [one.meta() for one in inputs]
         program = trace(None, (), known, acc_shape, acc, META, *known).program
-        return Call(program, tuple(operands), inputs, (), (), _settings(key.modes or ()))
+        call = Call(program, tuple(operands), inputs, (), (), _settings(key.modes or ()))
+        return Call.of(_with_scales(call.work(), formats, key.k[0], acc)) if any(formats) else call
+
+    @property
+    def matrices(self) -> Sequence[Blank]:
+        """The operands but for scales and zero points."""
+        return _unpacked(self.operands, self.settings.codings)
 
     def work(self) -> Work:
         """On the meta device."""
@@ -140,7 +154,11 @@ class Call:
             return [b and [document.dtype_name(b.dtype), list(b.shape), list(b.strides), b.skipped] for b in some]
 
         is_fp32 = bool(self.operands) and self.operands[0].dtype == torch.float32
-        optional = {"backend": self.settings.backend, "only_if": self.settings.only_if}
+        optional: dict[str, Json] = {"backend": self.settings.backend, "only_if": self.settings.only_if}
+        if any(self.settings.formats):
+            sides = zip(self.settings.formats, self.settings.codings, strict=True)
+            optional["codes"] = [format and [document.format_name(format), _encoded(c.block)] for format, c in sides]
+            optional["unscaled"] = self.settings.unscaled
         return {
             "operands": blanks(self.operands),
             "inputs": blanks(self.inputs),
@@ -159,13 +177,15 @@ class Call:
     def from_json(value: Json) -> Call:
         if isinstance(value, dict) and value.keys() == {"members"}:
             members = list(map(Call.from_json, document.listed("members", value["members"])))
-            if not members or any(one.members or [len(x.shape) for x in one.operands] != [2, 2] for one in members):
+            if not members or any(one.members or [len(x.shape) for x in one.matrices] != [2, 2] for one in members):
                 raise TableError("members must be one or more products of two matrices.")
             return Call.of_list(members)
-        fields = document.record("the call", value, _NEEDED, (*_NEEDED, "backend", "only_if"))
+        fields = document.record("the call", value, _NEEDED, (*_NEEDED, "backend", "only_if", "codes", "unscaled"))
         operands, inputs, outs = (document.listed(name, fields[name]) for name in ("operands", "inputs", "outs"))
         sides = tuple(_blank("operands", one) for one in operands)
-        if not _are_grouped(sides) and (len(sides) not in (0, 2, 4) or any(len(side.shape) < 2 for side in sides)):
+        formats, codings = _codes(fields["codes"], sides) if "codes" in fields else ((None, None), UNCODED)
+        plain = _unpacked(sides, codings)
+        if not _are_grouped(plain) and (len(plain) not in (0, 2, 4) or any(len(side.shape) < 2 for side in plain)):
             raise document.wrong("operands", operands, "none, two or four matrices, or those of a grouped product")
         numbers = _decoded(document.listed("numbers", fields["numbers"]))
         if not all(isinstance(number, int | float) for number in numbers):
@@ -183,7 +203,12 @@ class Call:
         settings = _settings(named)._replace(
             backend=document.one_of("backend", fields["backend"], BACKENDS) if "backend" in fields else None,
             only_if=document.whole("only_if", fields["only_if"]) if "only_if" in fields else None,
+            codings=codings,
+            formats=formats,
+            unscaled=document.whole("unscaled", fields.get("unscaled", 0)),
         )
+        if settings.unscaled >= len(nodes):
+            raise document.wrong("unscaled", settings.unscaled, "a place among the nodes")
         return Call(
             Program(tuple(nodes), outputs),
             sides,
@@ -192,6 +217,58 @@ class Call:
             numbers,
             settings,
         )
+
+
+def _with_scales(work: Work, formats: Sequence[Format | None], depth: int, dtype: torch.dtype) -> Work:
+    """The lowered product of these codes, with scales laid out as `quantize` makes them."""
+    operands = list(work.operands)
+    for place, format in enumerate(formats[:2]):
+        if format:
+            codes = operands[place].mT if place else operands[place]
+            made = parts.empty(format, (*codes.shape[:-1], depth), format.scale_dtype or dtype, META)
+            outer = (
+                made.codes.new_empty(*codes.shape[:-2], 1, 1, dtype=torch.float32) if has_outer_scale(format) else None
+            )
+            operands[place] = wrap(made._replace(codes=codes, outer=outer), dtype, transposed=place == 1)
+    invariant = work._replace(operands=operands, settings=work.settings._replace(batch_invariant=True))  # of any rows
+    ((_, (lowered,)),) = lower([invariant], TARGETS["h100"], list)
+    if list(lowered.settings.formats) != formats:
+        raise TableError("no kernel reads operands of these formats as they are.")
+    return lowered._replace(settings=lowered.settings._replace(batch_invariant=work.settings.batch_invariant))
+
+
+def _codes(value: Json, sides: Sequence[Blank]) -> tuple[Any, Any]:
+    """The formats and the codings. Each side is null, or its format and the block that its kernel is told of."""
+    given = document.listed("codes", value)
+    fault = document.wrong("codes", value, "a format and a block for a and for b, with operands that fit them")
+    if len(given) != 2 or len(sides) < 2 or min(len(side.shape) for side in sides[:2]) < 2:
+        raise fault
+    formats, codings, shapes = [], [], list[tuple[int, ...]]()
+    depth = sides[0].shape[-1]
+    for place, (one, side) in enumerate(zip(given, sides, strict=False)):
+        if one is not None and (not isinstance(one, list) or len(one) != 2):
+            raise fault
+        name, sizes = one or (None, None)
+        formats.append(format := document.format("codes", name))
+        block = document.wholes("codes", sizes) if format and sizes is not None else None
+        codings.append(coding := Coding() if format is None else coding_of(format, block))
+        lines, stored = side.shape[-2:][:: -1 if place else 1]
+        if format and (side.dtype, stored) != (ELEMENTS[format.element].dtype, *parts.codes_shape(format, (depth,))):
+            raise fault
+        if block is not None and (len(block) != 2 or 0 in block):
+            raise fault
+        shapes += [(*side.shape[:-2], -(-lines // block[0]), -(-depth // block[1]))] * coding.tensors if block else []
+    if len(sides) < 2 + len(shapes) or [side.shape for side in sides[len(sides) - len(shapes) :]] != shapes:
+        raise fault
+    return tuple(formats), tuple(codings)
+
+
+def _unpacked(sides: Sequence[Blank], codings: Codings) -> Sequence[Blank]:
+    """Without scales and zero points, and with a packed `b` as deep as `a`."""
+    sides = list(sides[: len(sides) - sum(coding.tensors for coding in codings)])
+    if codings[1].packed:
+        sides[1] = sides[1]._replace(shape=(*sides[1].shape[:-2], sides[0].shape[-1], sides[1].shape[-1]))
+    return sides
 
 
 def _are_grouped(sides: Sequence[Blank]) -> bool:

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from gemmsmith._errors import TableError
+from gemmsmith._formats import NAMED, Format, parsed
 
 Json: TypeAlias = Any
 File: TypeAlias = "str | os.PathLike[str]"
@@ -118,6 +119,19 @@ def dtype(field: str, value: Json) -> str:
 
 def dtype_name(value: torch.dtype | None) -> str:
     return str(value).removeprefix("torch.")
+
+
+def format(field: str, value: Json) -> Format | None:
+    if (name := text(field, value)) is None:
+        return None
+    try:
+        return NAMED.get(name) or parsed(name)
+    except (TypeError, ValueError):
+        raise wrong(field, value, f"one of {', '.join(NAMED)}, or like 'int4 1 64 float16 int'") from None
+
+
+def format_name(value: Format | None) -> str | None:
+    return None if value is None else value.name or value._text
 
 
 def read(path: File) -> Json:

@@ -58,6 +58,15 @@ def epilogue(program: Program, natural: str | None) -> str:
     return f"{','.join(sorted(shown)[:SHOWN_OPS]) or 'copy'}:{_hash(*outputs)}"
 
 
+def from_node(program: Program, start: int) -> Program:
+    """The program with that node as its product. The scales of codes are no part of an epilogue."""
+    if not start:
+        return program
+    shape, dtype = program.nodes[start].shape, program.nodes[start].dtype
+    unseen = [Node("reshape", (Ref(0),), shape, dtype)] * start
+    return Program((Node("acc", (), shape, dtype), *unseen, *program.nodes[start + 1 :]), program.outputs)
+
+
 def adds_tensor(program: Program) -> bool:
     """Whether a tensor is added to something made from the product, as a bias is."""
     from_acc = {0}

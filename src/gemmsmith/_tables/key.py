@@ -9,6 +9,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from gemmsmith._errors import TableError
+from gemmsmith._formats import ELEMENTS
 from gemmsmith._prepare import Settings, Work
 from gemmsmith._problem import Problem
 from gemmsmith._tables import document, fingerprint
@@ -28,6 +29,7 @@ class Operand(NamedTuple):
 
     dtype: str
     strides: tuple[int | None, ...]  # None is any
+    format: str | None = None  # where it is codes. Packed ones are bytes, with one stride for two terms
 
 
 class Key(NamedTuple):
@@ -45,19 +47,19 @@ class Key(NamedTuple):
     device: str | None = None
 
     @staticmethod
-    def of_operands(tensors: Sequence[Tensor]) -> Key:
-        problem, operands = Problem.of(tensors), []
+    def of_operands(tensors: Sequence[Tensor], settings: Settings = Settings()) -> Key:  # noqa: B008 (it is immutable)
+        problem, operands = Problem.of(tensors, settings.codings), []
         op, batch = list(OPS)[len(problem.pairs)], problem.batch
         if ragged := problem.ragged:
             op, batch = "gathered_rows" if ragged.source_rows else f"ragged_{ragged.axis}", (ragged.groups,)
         for pair in problem.pairs:
             *outer, along_n, along_k = pair.b.strides
-            for layout, sizes, strides in (
-                (pair.a, (problem.m, pair.k), pair.a.strides),
-                (pair.b, (pair.k, problem.n), (*outer, along_k, along_n)),
+            for layout, sizes, strides, format in (
+                (pair.a, (problem.m, pair.k), pair.a.strides, settings.formats[0]),
+                (pair.b, (pair.k, problem.n), (*outer, along_k, along_n), settings.formats[1]),
             ):
                 used = (s if size > 1 else None for size, s in zip((*batch, *sizes), strides, strict=True))
-                operands.append(Operand(document.dtype_name(layout.dtype), tuple(used)))
+                operands.append(Operand(document.dtype_name(layout.dtype), tuple(used), document.format_name(format)))
         depths = tuple(pair.k for pair in problem.pairs)
         return Key(op, batch, (problem.m, problem.m), problem.n, depths, tuple(operands))
 
@@ -65,17 +67,19 @@ class Key(NamedTuple):
     def of(work: Work, device: str | None = None) -> Key:
         if work.members:  # it goes by all its rows, and by its largest member in the rest
             key, rows = Key.of(work._replace(members=()), device), sum(len(one.operands[0]) for one in work.members)
-            operands = tuple(Operand(one.dtype, (None, *one.strides)) for one in key.operands)
+            operands = tuple(one._replace(strides=(None, *one.strides)) for one in key.operands)
             return key._replace(op="list", batch=(len(work.members),), m=(rows, rows), operands=operands)
         if work.operands:
-            key = Key.of_operands(work.operands)
+            key = Key.of_operands(work.operands, work.settings)
         else:
             problem = Problem.without_product(work.program.nodes[0].shape)
             key = Key("pointwise", (), (problem.m, problem.m), problem.n, (), ())
         dtype = key.operands[0].dtype if key.operands else None
+        program = fingerprint.from_node(work.program, work.settings.unscaled)
+        natural = document.dtype_name(program.nodes[0].dtype) if work.settings.formats[0] else dtype
         return key._replace(
-            epilogue=fingerprint.epilogue(work.program, "int32" if dtype == "int8" else dtype),
-            bias=fingerprint.adds_tensor(work.program),
+            epilogue=fingerprint.epilogue(program, "int32" if natural == "int8" else natural),
+            bias=fingerprint.adds_tensor(program),
             modes=modes(work.settings, dtype == "float32"),
             device=device,
         )
@@ -106,6 +110,8 @@ class Key(NamedTuple):
         for name, own, other in zip("abcd", self.operands, call.operands, strict=False):
             if own.dtype != other.dtype:
                 yield f"the dtype of {name}", own.dtype, other.dtype
+            elif own.format != other.format:
+                yield f"the format of {name}", own.format, other.format
             if any(None not in pair and pair[0] != pair[1] for pair in zip(own.strides, other.strides, strict=False)):
                 yield f"the strides of {name}", list(own.strides), list(other.strides)
 
@@ -116,7 +122,12 @@ class Key(NamedTuple):
     def __str__(self) -> str:
         sizes = [*self.batch, _rows(self.m), self.n, *(["+".join(map(str, self.k))] if self.k else [])]
         layout = "".join("t" if one.strides[-2] == 1 else "n" for one in self.operands)
-        words = [self.op, "x".join(map(str, sizes)), *dict.fromkeys(one.dtype for one in self.operands), layout]
+        words = [
+            self.op,
+            "x".join(map(str, sizes)),
+            *dict.fromkeys(one.format or one.dtype for one in self.operands),
+            layout,
+        ]
         words += ["" if self.epilogue == fingerprint.PLAIN else self.epilogue or "any epilogue"]
         words += ["with a bias" * (self.bias and self.epilogue is None), *(self.modes or ())]
         return " ".join(filter(None, words)) + (f" on {self.device}" if self.device else "")
@@ -129,7 +140,7 @@ class Key(NamedTuple):
             "m": self.m[0] if self.m[0] == self.m[1] else list(self.m),
             "n": self.n,
             "k": _plain("k", self.k) if self.k else None,
-            "operands": [{"dtype": one.dtype, "strides": list(one.strides)} for one in self.operands] or None,
+            "operands": [_operand_json(one) for one in self.operands] or None,
             "epilogue": self.epilogue,
             "bias": self.bias or None,
             "modes": None if self.modes is None else list(self.modes),
@@ -175,15 +186,26 @@ def modes(settings: Settings, is_fp32: bool) -> tuple[str, ...]:
     return tuple(mode for mode, is_on in zip(MODES, on, strict=True) if is_on)
 
 
+def _operand_json(operand: Operand) -> Json:
+    return {"dtype": operand.dtype, "strides": list(operand.strides)} | (
+        {"format": operand.format} if operand.format else {}
+    )
+
+
 def _operand(value: Json, rank: int) -> Operand:
     if not isinstance(value, dict) or value.keys() != _OPERAND.keys():
-        document.record("an operand", value, _OPERAND, _OPERAND)
+        document.record("an operand", value, _OPERAND, (*_OPERAND, "format"))
     strides = value["strides"]
     if not isinstance(strides, list) or len(strides) != rank or not _STRIDE_TYPES.issuperset(map(type, strides)):
         raise document.wrong(
             "strides", strides, f"{rank} whole numbers or nulls: one for each batch axis, and two more"
         )
-    return _checked(document.dtype("dtype", value["dtype"]), *strides)
+    operand = _checked(document.dtype("dtype", value["dtype"]), *strides)
+    if (format := document.format("format", value.get("format"))) is None:
+        return operand
+    if operand.dtype != (codes := document.dtype_name(ELEMENTS[format.element].dtype)):
+        raise document.wrong("dtype", operand.dtype, f"{codes}, which holds the codes of {format}")
+    return operand._replace(format=document.format_name(format))
 
 
 @functools.lru_cache(maxsize=4096)  # many entries share an operand

@@ -117,7 +117,7 @@ def _for_any_rows(key: Key) -> Key:
     def order(operand: Operand) -> Operand:
         *batch, across, along = operand.strides
         is_column_major = across == 1 and along != 1
-        return Operand(operand.dtype, (*[None] * len(batch), *((1, None) if is_column_major else (None, along))))
+        return operand._replace(strides=(*[None] * len(batch), *((1, None) if is_column_major else (None, along))))
 
     operands = tuple(one if place % 2 else order(one) for place, one in enumerate(key.operands))
     return key._replace(m=(0, 0), operands=operands)

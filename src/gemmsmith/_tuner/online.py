@@ -10,6 +10,8 @@ import torch
 
 from gemmsmith import _run, _target, _timing
 from gemmsmith._bounded import Bounded
+from gemmsmith._lowering.paths import is_quantized
+from gemmsmith._lowering.routes import lower
 from gemmsmith._prepare import Work
 from gemmsmith._tables import lookup
 from gemmsmith._tables.calls import Call
@@ -23,7 +25,10 @@ _outcomes: Bounded[Outcome | None] = Bounded(1 << 16)
 
 
 def runner(work: Work) -> _run.Runner:
-    """As `_run.runner`, but it heeds `tuned`."""
+    """As `_run.runner`, but it takes quantized operands, and heeds `tuned`."""
+    if is_quantized(work.operands):
+        ((lowered, plain),) = lower([work], _target.of_device(work.device), lambda works: runner(*works))
+        return _run.LoweredRunner(lowered.routes[0], lowered.works[0], plain)
     if not work.settings.tuned or not _target.of_device(work.device).runs_triton:
         return _run.runner(work)
     if not _timing.is_capturing(work.device):

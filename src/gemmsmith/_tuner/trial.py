@@ -27,6 +27,7 @@ MAX_BYTES = 2 << 30  # of rotated copies: a narrow view of a wide tensor takes a
 REST = 0.5
 SUM_NOISE = 2e-4  # of the largest value: what another order of an epilogue's sums may change
 COMPARED = 1 << 24  # elements at a time
+SPREADS = {torch.int8: 64, torch.uint8: 4}  # the usual size of random codes, of 8 bits and of 4
 
 Runner = _run.KernelRunner | _run.TorchRunner
 
@@ -95,18 +96,33 @@ class Trial:
         return [values[i] for i in self.plan.stored]
 
     def tensors(self, exact: bool) -> Tensors:
-        sides = self.call.operands[: 2 if self.ragged else None]
-        operands = [self._operand(one, place % 2 == 1, exact) for place, one in enumerate(sides)]
+        matrices, settings = self.call.matrices, self.call.settings
+        sides = self.call.operands[: 2 if self.ragged else len(matrices)]
+        is_scaled = any(settings.formats)
+        operands = [self._operand(one, place % 2 == 1 and not is_scaled, exact) for place, one in enumerate(sides)]
         if self.ragged:
-            a, _, offsets, *sources = self.call.operands
+            a, _, offsets, *sources = matrices
             total = sources[0].shape[0] if sources else a.shape[self.ragged.axis == "depth"]
             operands.append(self._offsets(offsets, total))
             operands += [one.over(self._memory(one).random_(a.shape[0], generator=self.generator)) for one in sources]
+        # One scale brings the product of codes down to about one: b's own, or else the last that the program applies.
+        size = (
+            2.0 ** -round(math.log2(math.prod(SPREADS.get(one.dtype, 1) for one in sides) * sides[0].shape[-1] ** 0.5))
+            if is_scaled
+            else 1.0
+        )
+        blocks = iter(self.call.operands[len(matrices) :])
+        for coding, own in zip(settings.codings, (1.0, size), strict=True):
+            operands += [self._by_block(next(blocks), own, exact) for _ in range(coding.tensors)]
         head = {i: self._capture(one) for i, one in self.head.items()}
         inputs = [
             self._offsets(one, self.totals[slot]) if slot in self.totals else self._capture(one)
             for slot, one in enumerate(self.call.inputs)
         ]
+        applied = [node.args[0] for node in self.call.program.nodes[: settings.unscaled] if node.kind == "input"]
+        if is_scaled and not settings.codings[1].block:
+            last = max(slot for slot in applied if inputs[slot].is_floating_point())
+            inputs[last] = self._by_block(self.call.inputs[last], size, exact)
         return Tensors(operands, inputs, head, self.new_outs())
 
     def _offsets(self, blank: Blank, total: int) -> Tensor:
@@ -127,15 +143,25 @@ class Trial:
 
         They would not do for timing: a card draws less power on few distinct values, and so runs faster.
         """
-        memory = self._memory(blank)
+        memory = self._memory(
+            blank, torch.float16 if blank.dtype.is_floating_point and blank.dtype.itemsize == 1 else None
+        )
         scale = 2.0 ** -round(math.log2(blank.shape[-2]) / 2) if is_right else 1.0
         if not blank.dtype.is_floating_point:
-            memory.random_(-127, 128, generator=self.generator)
+            memory.random_(*(-127, 128) if blank.dtype.is_signed else (0, 256), generator=self.generator)
         elif exact:
             memory.random_(-2, 3, generator=self.generator).mul_(scale)
         else:
             memory.normal_(std=scale, generator=self.generator)
-        return blank.over(memory)
+        return blank.over(memory.to(blank.dtype))
+
+    def _by_block(self, blank: Blank, size: float, exact: bool) -> Tensor:
+        """Scales near `size`, which are powers of two if `exact`, or zero points near the middle code."""
+        if not blank.dtype.is_floating_point:
+            return blank.over(self._memory(blank).random_(6, 11, generator=self.generator))
+        memory = self._memory(blank, torch.float32).uniform_(0.5, 2.5, generator=self.generator)
+        least = torch.finfo(blank.dtype).smallest_normal
+        return blank.over((memory.round_() if exact else memory).clamp_(min=1).mul_(max(size, least)).to(blank.dtype))
 
     def _capture(self, blank: Blank) -> Tensor:
         """Floats are near one, where most functions are defined. Integers may be indices, so they are zero."""
