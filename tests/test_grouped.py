@@ -302,6 +302,8 @@ A, B, ENDS = torch.ones(6, 4), torch.ones(2, 4, 3), torch.tensor([2, 5])
         ((A, B, ENDS, add, gs.per_group(A)), {}, ValueError, "first axis must be the 2 groups"),
         ((A.T, A, ENDS, add, gs.per_group(B)), {}, TypeError, "ragged rows"),
         ((A, B, ENDS, lambda acc, t: acc + t[0], [gs.per_group(B[:, 0])]), {}, ValueError, "an argument of its own"),
+        ((A, B, ENDS, lambda acc: acc * gs.per_group(ENDS)[:, None]), {}, ValueError, "an argument of its own"),
+        ((A, B, ENDS), {"bias": gs.per_group(B[:, 0])}, TypeError, "bias takes no per_group"),
     ],
 )
 def test_bad_arguments_are_named(args, options, error, cause):

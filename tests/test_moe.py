@@ -228,6 +228,28 @@ def test_an_activation_with_parameters_is_trained_too(plain):
     assert "parameters of its own" in str(gs.explain(gs.moe, **made, activation=activation, backend="torch"))
 
 
+def test_slots_that_name_no_expert_reach_no_reduction_across_rows(plain):
+    made = layer(plain, biases=True)
+    made["expert_ids"][made["expert_ids"] == 4] = -1
+
+    def scaled(z):
+        return swiglu(z / z.abs().amax())
+
+    want = gs.moe(**made, activation=scaled)
+    made["bias_in"][4] = torch.nan
+
+    assert torch.equal(gs.moe(**made, activation=scaled), want)
+    with paper.without_compilers():
+        assert {kernel.stage for kernel in gs.explain(gs.moe, **made, activation=scaled).kernels} == {"forward"}
+
+
+@pytest.mark.parametrize("norm", [F.rms_norm, F.layer_norm, lambda z, _: z.softmax(-1), lambda z, _: z.T.cumsum(0).T])
+def test_columns_that_meet_keep_the_layer_whole(plain, norm):
+    report = gs.explain(gs.moe, **layer(plain, parts=1), activation=lambda z: norm(z, (32,)), backend="torch")
+
+    assert "because of the activation" not in str(report)
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_random_activation_has_the_gradient_of_its_own_draw(plain, fresh_compiler, compiled):
     made, (w_out,) = trained(layer(plain, dtype=torch.float32), ["w_out"])
@@ -429,6 +451,8 @@ BAD = {
     "activation must return one tensor": lambda t: {"activation": lambda z: z.chunk(2, -1)},
     "activation returns \\[74, 64\\]": lambda t: {"activation": F.relu},
     "no option 'bias'.*bias_in": lambda t: {"bias": None},
+    "block_m=\\[64\\] is not possible": lambda t: {"config": {"block_m": [64]}},
+    "captured tensor must be a plain": lambda t: {"activation": t.x.to_sparse().mul},
     "out_dtype=torch.int32": lambda t: {"out_dtype": torch.int32},
     "out is \\[36, 64\\]": lambda t: {"out": t.x[1:].clone()},
     "out cannot be used where a gradient": lambda t: {"out": t.x.clone(), "x": t.x.clone().requires_grad_()},

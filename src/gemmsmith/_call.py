@@ -161,13 +161,17 @@ def name_the_fault(checked: Request) -> None:
     for out in checked.outs:
         if out is not None:
             check_tensor("out", out)
-    for field, value in (checked.options.config or {}).items():
+    refuse_keyless(checked.options, checked.epilogue, checked.args, (*checked.operands, checked.bias, *checked.outs))
+
+
+def refuse_keyless(options: Options, epilogue: Any, args: tuple[Any, ...], tensors: Sequence[Tensor | None]) -> None:
+    for field, value in (options.config or {}).items():
         if not isinstance(value, Hashable):
             raise ValueError(f"config: {field}={value!r} is not possible. It must be a number.")
-    captured = captures.read(checked.epilogue, checked.args)[1] if checked.epilogue else ()
+    captured = captures.read(epilogue, args)[1] if epilogue else ()
     for tensor in captured:
         check_tensor("a captured tensor", tensor)
-    _autograd.refuse_transforms((*checked.operands, *captured, checked.bias, *checked.outs))
+    _autograd.refuse_transforms((*tensors, *captured))
 
 
 def _first_call(

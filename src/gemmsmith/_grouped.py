@@ -68,6 +68,8 @@ def arguments(
     a: Any, b: Any, offsets: Any, epilogue: Any, args: tuple[Any, ...], bias: Any
 ) -> tuple[tuple[Any, ...], Any, tuple[Any, ...], Any]:
     """The operands, epilogue, arguments and bias that `call` takes. What does not fit is left for it to refuse."""
+    if isinstance(bias, PerGroup):
+        raise TypeError("bias takes no per_group mark. Pass the tensor itself, with a row for each group.")
     if not isinstance(offsets, Tensor) or not isinstance(b, Tensor):
         return (a, b, offsets), epilogue, args, bias
     if not offsets.is_contiguous():

@@ -23,6 +23,8 @@ class PerGroup:
     def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
         raise ValueError("per_group(t) must be passed to grouped_matmul after the epilogue, as an argument of its own.")
 
+    __getitem__ = __torch_function__
+
 
 class ByGroup:
     """The epilogue of ragged rows, around the user's. `marked` has a bit for each argument that is per group.

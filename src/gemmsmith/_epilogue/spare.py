@@ -38,6 +38,7 @@ class RaggedBuilder(Builder):
         super().__init__(shape, dtype)
         self.rows: dict[int, Rows] = {0: Rows(*shape)} if 0 not in shape else {}
         self.mixed: set[int] = set()  # operands of ops that may let rows meet
+        self.rows_meet = False  # one of those ops is known to
         self.gradients: set[int] = set()  # the nodes that come from the outputs' gradients
         self._ids: int | None = None
         self._reached: set[int] = set()  # the nodes that come from rows, whether or not they still hold any
@@ -63,6 +64,7 @@ class RaggedBuilder(Builder):
         staying = {} if dtype is None else self._staying(node, sources, shape)
         mixed = [i for i in sources if (i not in staying if dtype else self._mixes(node, i, sources[i]))]
         self.mixed.update(mixed)
+        self.rows_meet |= kind == "op" and any(follow.along(node, self.nodes, i) for i in mixed)
         fill = _NEUTRAL.get(name_of(node), 0.0)
         index = self._plain(_reading(node, {i: self._filled(i, sources[i], fill) for i in mixed}))
         self._written[index] = node, sources

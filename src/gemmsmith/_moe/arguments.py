@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gemmsmith._call import autocast
+from gemmsmith._call import NO_OUT, autocast
 from gemmsmith._request import FLOATS, Options, check_tensor, options_of
 
 
@@ -99,4 +99,4 @@ def check_out(out: Any, result: Tensor) -> None:
     if out.dtype != result.dtype:
         raise TypeError(f"out has dtype {out.dtype}, and its result has {result.dtype}. Set out_dtype.")
     if torch.is_grad_enabled() and (result.requires_grad or out.requires_grad):
-        raise ValueError("out cannot be used where a gradient is needed. Leave it out, or call under torch.no_grad().")
+        raise ValueError(NO_OUT)

@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor, get_default_dtype, is_grad_enabled
 
 from gemmsmith import _call
-from gemmsmith._autograd import refuse_transforms
 from gemmsmith._epilogue import captures
 from gemmsmith._epilogue.trace import is_tracing
 from gemmsmith._invariance import state
@@ -59,8 +58,7 @@ def ready(
             )  # fmt: skip
         known = _call._ready.get(key)
     except (AttributeError, TypeError, RuntimeError):
-        check(Tensors(*given), activation, options)
-        refuse_transforms(given)
+        _call.refuse_keyless(check(Tensors(*given), activation, options), activation, args, given)
         raise
     if known is None:
         checked = check(Tensors(*given), activation, options)

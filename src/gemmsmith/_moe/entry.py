@@ -34,7 +34,7 @@ def moe(
 
     `x` is `[T, H]`, and `expert_ids` and `expert_weights` are `[T, top_k]`. An id outside `[0, E)` adds nothing.
     `w_in` is `[E, 2I, H]` for a gate, or else `[E, I, H]`, and `w_out` is `[E, H, I]`; transposed views will do.
-    `activation` is any epilogue that treats each row alone. The default is SwiGLU, with the gate's rows first.
+    `activation` is any epilogue, and sees all experts' rows at once. The default is SwiGLU, with the gate's rows first.
 
     The options are those of `matmul`. `out_dtype` is the result's dtype, and `config` binds both forward products.
     """

@@ -12,6 +12,9 @@ from torch import Tensor
 from gemmsmith._epilogue import gradient, shapes
 from gemmsmith._epilogue.builder import Builder, Origin, Shape, mapped
 from gemmsmith._epilogue.by_group import ByGroup
+from gemmsmith._epilogue.groups import group_ids
+from gemmsmith._epilogue.rows import is_elementwise
+from gemmsmith._epilogue.spare import RaggedBuilder
 from gemmsmith._epilogue.trace import NeedsValues, trace
 from gemmsmith._errors import EpilogueError
 from gemmsmith._ir import ACC, Joint, Number, Program, Ref, Trace
@@ -62,6 +65,8 @@ def activation_of(
         raise Unfit(f"the shape of {needs.name} depends on values") from None
     if len(found.inputs) - found.constants > len(own) + len(captured):
         raise Unfit("it reads a tensor by a path that cannot be followed")
+    if rows > 1 and _lets_rows_meet(found):
+        raise Unfit("its rows meet, so those of slots that name no expert must be masked")
     if not trains:
         return Activation(_traced(found))
     if is_random(found.program):
@@ -79,6 +84,18 @@ def activation_of(
 
 def is_random(program: Program) -> bool:
     return any(node.op is not None and schema(node.op).is_random for node in program.nodes)
+
+
+def _lets_rows_meet(found: Trace) -> bool:
+    acc, *others = found.program.nodes
+    assert acc.dtype is not None
+    if not any(node.kind == "op" and not is_elementwise(node, found.program.nodes) for node in others):
+        return False
+    builder = RaggedBuilder(acc.shape, acc.dtype)
+    inputs = [builder.input(slot, tuple(t.shape), t.dtype) for slot, t in enumerate(found.inputs)]
+    builder.add("op", (Ref(inputs[0]), acc.shape[0]), acc.shape[:1], torch.int32, group_ids)
+    _inlined(builder, _traced(found), inputs)
+    return builder.rows_meet
 
 
 def _traced(found: Trace) -> Traced:

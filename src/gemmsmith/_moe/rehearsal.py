@@ -79,7 +79,10 @@ def rehearse(call: Call, target: _target.Target) -> tuple[list[str], list[Noted]
 def _composed(call: Call) -> list[Noted]:
     x, ids, _, w_in, w_out, bias_in, bias_out = call.tensors
     rows = x.new_empty(ids.numel(), w_in.shape[2]).requires_grad_(x.requires_grad)
-    hidden = x.new_empty(ids.numel(), w_out.shape[2]).requires_grad_()
+    read = (x, w_in, bias_in, *captures.read(call.activation, ())[1])
+    hidden = x.new_empty(ids.numel(), w_out.shape[2]).requires_grad_(
+        any(t.requires_grad for t in read if t is not None)
+    )
     offsets, options = x.new_empty(len(w_in), dtype=torch.int32), product_options(call.options)
     return [
         Noted(
