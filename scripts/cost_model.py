@@ -30,7 +30,7 @@ import torch
 
 from gemmsmith import _timing
 from gemmsmith._backends.hopper import choose, correction, cost, nvrtc, rank
-from gemmsmith._backends.hopper.config import Config
+from gemmsmith._backends.hopper.config import CHOICES, Config
 from gemmsmith._backends.hopper.staging import stagings
 from gemmsmith._call import traced, work_of
 from gemmsmith._cli import epilogues
@@ -119,7 +119,7 @@ def compiled(product):
     task, made = prepare(product.work(), H100).task, {}
     is_usual = (product.layout, product.epilogue) == ("nt", "none")  # the others need kernels of their own
     for config in worth_timing(task, 36 if is_usual else 6):
-        choice = choose.choose(task, dataclasses.asdict(config))
+        choice = choose.choose(task, config.fields)
         if not choice.spilled:
             kernels = [choose.Kernel(dataclasses.replace(k.source, text=""), k.binary) for k in choice.kernels]
             launch = kernels[0].source.own_text, kernels[0].source.arguments.pack_sizes()
@@ -144,7 +144,7 @@ def sweep(options):
             runner = runners[place] = copy.copy(usual)
             runner.launches, runner.scratch = [Launch(kernel, 0) for kernel in kernels], scratch
         times = trial.race(runners, 0.0)
-        timed = [[dataclasses.astuple(one[0]), one[1], round(times[place], 3)] for place, one in enumerate(found)]
+        timed = [[list(one[0].fields.values()), one[1], round(times[place], 3)] for place, one in enumerate(found)]
         rows.append([product, timed])
         Path(options.file).write_text(json.dumps(rows))
         print(f"{product}: {times[0]:.1f} us untuned, {min(times.values()):.1f} at best", flush=True)
@@ -157,7 +157,7 @@ class Timings:
         self.demand, ways, sizes, cases = demand, [], [], []
         for case, (task, timed) in enumerate(rows):
             for fields, step, _ in timed:
-                config = Config(*fields)
+                config = Config(**dict(zip(CHOICES, fields, strict=True)))
                 ways.append((config, next(s for s in stagings(config, demand) if s.step_groups == step)))
                 sizes.append(cost.Sizes.of(task))
                 cases.append(case)

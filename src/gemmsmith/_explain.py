@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain, compress
 from typing import Any, Literal
 
@@ -632,7 +632,7 @@ def _selection(choice: Choice, checked: Request, why: str | None) -> Iterator[st
     yield f"Chosen: {_describe(choice.chosen)}. {why or f'The cost model gives it the least time {among}.'}"
     for candidate in choice.spilled:
         yield f"Passed over, as it ran out of registers: {_describe(candidate)}."
-    yield f"config={asdict(choice.chosen.config)}"
+    yield f"config={choice.chosen.config.fields}"
     binary = choice.kernels[0].binary
     usage = f"{binary.spill_bytes} bytes spilled" if binary else "not compiled, as NVRTC is not installed"
     yield f"{choice.chosen.staging.shared_bytes} bytes of shared memory; {usage}."

@@ -21,7 +21,7 @@ from gemmsmith._backends.triton import lists as triton_lists
 from gemmsmith._backends.triton.task import Task as TritonTask
 from gemmsmith._epilogue.plan import Plan, plan
 from gemmsmith._formats import Format
-from gemmsmith._ir import HALF_DTYPES, Program, held
+from gemmsmith._ir import Program, held
 from gemmsmith._problem import UNCODED, Codings, Layout, Problem, contiguous_strides
 from gemmsmith._target import Target
 
@@ -183,8 +183,10 @@ def backend_for(asked: str | None, problem: Problem, target: Target) -> tuple[st
 def _hopper_obstacle(problem: Problem, target: Target) -> str | None:
     if not target.is_hopper:
         return f"the Hopper kernels need a GPU of compute capability 9.0, and the device is {target.name}"
-    if problem.pairs and (dtype := problem.pairs[0].a.dtype) not in HALF_DTYPES:
-        return f"the Hopper kernels take bfloat16 and float16 operands, not {dtype}"
+    if problem.pairs and (dtype := problem.pairs[0].a.dtype).itemsize > 2:
+        return f"the Hopper kernels take operands of 16 bits or fewer, not {dtype}"
+    if problem.ragged and problem.ragged.axis == "depth" and dtype.itemsize == 1:
+        return "the Hopper kernels cut only sums of 16-bit operands into groups"
     if problem.ragged and problem.ragged.axis == "depth" and problem.pairs[0].k > MAX_HOPPER_RAGGED_DEPTH:
         return f"the Hopper kernels cut up to {MAX_HOPPER_RAGGED_DEPTH} terms into groups"
     return _size_obstacle(problem)

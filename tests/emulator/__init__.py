@@ -28,10 +28,19 @@ def _extents(task, choice):
     """The bytes from each of the kernels' tensors' first element to its last, and whether it is written."""
     for operand in task.operands.sides:
         lines = (operand.size, operand.k) if operand.k_major else (operand.k, operand.size)
-        yield _extent((*task.operands.batch, *lines), (*operand.batch_strides, operand.pitch, 1), 2), False
+        yield (
+            _extent((*task.operands.batch, *lines), (*operand.batch_strides, operand.pitch, 1), operand.itemsize),
+            False,
+        )
     if ragged := task.problem.ragged:
         yield ragged.groups * ragged.dtype.itemsize, False
         yield from [(4 * task.problem.m, False)] * bool(ragged.source_rows)
+    problem = task.problem
+    sides = [side for side, coding in enumerate(problem.codings) for _ in range(coding.tensors)]
+    for side, layout in zip(sides, problem.scales, strict=True):
+        (lines, terms), size = problem.codings[side].block, (task.operands.a.size, problem.n)[side]
+        shape = ragged.groups if ragged else 1, -(-size // lines), -(-task.operands.a.k // terms)
+        yield _extent(shape, layout.strides, layout.dtype.itemsize), False
     for node, layout in task.layouts.items():
         shape = task.plan.program.nodes[node].shape
         yield _extent(shape, layout.strides, layout.dtype.itemsize), node in task.plan.stored

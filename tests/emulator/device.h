@@ -18,7 +18,16 @@ struct alignas(128) TensorMap {
 
 namespace emulator {
 struct Dim { u32 x, y, z; };
-struct Product { float* d; u64 a, b; int keep, columns; bool is_bf16, a_transposed, b_transposed; };
+enum class Type { bf16, f16, s8, e4m3, e5m2 };
+// The left operand is a descriptor, or else four registers.
+struct Left {
+  u64 descriptor = 0;
+  u32 registers[4] = {};
+  Left(u64 given) : descriptor(given) {}
+  Left(const u32 (&given)[4]) : registers{given[0], given[1], given[2], given[3]} {}
+};
+struct Product { void* d; Left a; u64 b; int keep, columns; Type a_type, b_type; bool a_transposed, b_transposed; };
+void copy_by_lane(u32 to, const void* from, int bytes, int size);
 struct Corner { int rank, at[5]; };
 enum Queue { COPIES, STORES };
 constexpr u32 SHARED_START = 1024;  // the system keeps a block's first kilobyte
@@ -27,6 +36,7 @@ Dim thread_index(), block_index(), block_size(), grid_size();
 int lane();
 char* shared(u32 offset, u32 bytes, u32 alignment);
 u64 shuffle(u32 mask, u64 bits, int source);
+u32 multiply_add_pairs(u32 a, u32 b, u32 c, bool is_bf16);
 void load_box(u32 to, const TensorMap& map, u32 barrier, Corner corner, u32 blocks);
 void store_box(const TensorMap& map, u32 from, Corner corner);
 void commit(Queue queue), await(Queue queue, u32 pending), await_products(u32 pending), wgmma(Product product);
@@ -70,7 +80,9 @@ void trap(), await_previous_kernel(), sync_cluster(), publish_to_copy_engine(), 
 void sync_threads(int barrier, int threads), signal_threads(int barrier, int threads);
 void init_barrier(u32 barrier, u32 count), expect_bytes(u32 barrier, u32 bytes);
 void arrive(u32 barrier), arrive_in_block(u32 barrier, u32 rank), send_to_block(u32 to, u32 barrier, u32 rank, u32 word);
-void copy_16_bytes(u32 to, const void* from, int bytes), arrive_after_copies(u32 barrier);
+void arrive_after_copies(u32 barrier);
+inline void copy_4_bytes(u32 to, const void* from, int bytes) { emulator::copy_by_lane(to, from, bytes, 4); }
+inline void copy_16_bytes(u32 to, const void* from, int bytes) { emulator::copy_by_lane(to, from, bytes, 16); }
 inline void copy_ahead(u32 to, const void* from, int bytes) { copy_16_bytes(to, from, bytes); }
 void store_matrix(u32 to, const u32 (&pairs)[4]), load_matrix(u32 from, u32 (&pairs)[4]);
 
@@ -87,6 +99,20 @@ void store_box(const TensorMap& map, u32 from, auto... at) { emulator::store_box
 inline void store_release(u64* to, u64 value) { *to = value; }
 inline u64 load_acquire(const u64* from) { return *from; }
 
+struct bf16;
+template <class Half> constexpr bool is_bfloat = false;
+template <> constexpr bool is_bfloat<bf16> = true;
+template <class Half> u32 multiply_add_pairs(u32 a, u32 b, u32 c) { return emulator::multiply_add_pairs(a, b, c, is_bfloat<Half>); }
+template <class Half> u32 multiply_pairs(u32 a, u32 b) { return multiply_add_pairs<Half>(a, b, 0x8000'8000); }
+template <class Half> u32 subtract_pairs(u32 a, u32 b) { return multiply_add_pairs<Half>(b, is_bfloat<Half> ? 0xbf80'bf80 : 0xbc00'bc00, a); }
+inline u32 and_or(u32 value, u32 mask, u32 bits) { return (value & mask) | bits; }
+
+inline u32 __byte_perm(u32 low, u32 high, u32 selector) {
+  u32 result = 0;
+  for (int i = 0; i < 4; ++i) result |= u32((u64(high) << 32 | low) >> (selector >> 4 * i & 7) * 8 & 0xff) << 8 * i;
+  return result;
+}
+
 inline void commit_stores() { emulator::commit(emulator::STORES); }
 inline void commit_copies() { emulator::commit(emulator::COPIES); }
 template <int Pending> void await_stores() { emulator::await(emulator::STORES, Pending); }
@@ -100,6 +126,6 @@ inline u64 cache_policy(bool) { return 0; }
 inline void admit_next_kernel() {}
 void prefetch_box(const TensorMap&, auto...) {}
 inline void prefetch_map(const TensorMap&) {}
-inline void pin(float&) {}
-inline void clear(float& value, int) { value = 0; }
-inline float copy_here(float value) { return value; }
+void pin(auto&) {}
+void clear(auto& value, int) { value = 0; }
+auto copy_here(auto value) { return value; }

@@ -29,8 +29,11 @@ KERNEL_FLAGS = (
 )
 PRELUDE = '#include "../host_shim.h"\n#include "device.h"\n'  # compiled once, for all kernels
 WGMMA = re.compile(
-    r"asm volatile\([^()]*wgmma\.mma_async\S*m64n(\d+)k16\.f32\.(\w+)[^()]*keep, 1, 1, (\d), (\d);.*?\);", re.S
+    r"asm volatile\([^()]*wgmma\.mma_async\S*m64n(\d+)k\d+\.\w+\.(\w+)\.(\w+)[^()]*"
+    r"keep(?:, 1, 1(?:(, \d, \d)|, 0)?)?;.*?\);",
+    re.S,
 )
+EMULATED_WGMMA = r"emulator::wgmma({d, a, b, keep, \1, emulator::Type::\2, emulator::Type::\3 \4});"
 
 _lock = threading.Lock()  # the runtime's state is global
 
@@ -93,7 +96,7 @@ def _ptx():
 @functools.cache
 def _compile(text, name):
     _emulate()  # a kernel finds its instructions in the loaded runtime
-    text = WGMMA.sub(r'emulator::wgmma({d, a, b, keep, \1, "\2"[0] == 98, \3, \4});', text.replace(_ptx(), ""))
+    text = WGMMA.sub(EMULATED_WGMMA, text.replace(_ptx(), ""))
     text = re.sub(r"^[ \t]*(//|#pragma unroll).*\n", "", text, flags=re.MULTILINE)
     (argument,) = re.findall(r"__grid_constant__ (\S+)", text)
     source = f"""\

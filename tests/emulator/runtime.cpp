@@ -108,45 +108,72 @@ void store_box(const TensorMap& map, u32 from, Corner corner) {
 
 // The tensor cores.
 
+static bool is_byte(Type type) { return type != Type::bf16 && type != Type::f16; }
+
+static const auto halves = [] {
+  std::vector<float> table(1 << 16);
+  for (u32 bits = 0; bits < table.size(); ++bits) table[bits] = cvt_f32_from_f16(bits);
+  return table;
+}();
+
+static inline float value_of(unsigned short bits, Type type) {
+  if (type == Type::bf16) return __builtin_bit_cast(float, u32(bits) << 16);
+  if (type == Type::s8) return (signed char)bits;
+  if (type == Type::e4m3) return (bits & 0x7f) == 0x7f ? NAN : 256 * halves[(bits & 0x80) << 8 | (bits & 0x7f) << 7];
+  return halves[type == Type::f16 ? bits : bits << 8];
+}
+
+u32 multiply_add_pairs(u32 a, u32 b, u32 c, bool is_bf16) {
+  const Type type = is_bf16 ? Type::bf16 : Type::f16;
+  const auto half = [&](int at) { return fmaf(value_of(a >> at, type), value_of(b >> at, type), value_of(c >> at, type)); };
+  return (is_bf16 ? cvt_bf16x2 : cvt_f16x2)(half(0), half(16));
+}
+
 // Reads `count` rows of A or columns of B from `first`, by the PTX ISA's canonical layouts. The result is [k][row].
-static void read_operand(u64 descriptor, bool transposed, bool is_bf16, u32 first, u32 count, float (*values)[256]) {
-  static const auto halves = [] {
-    std::vector<float> table(1 << 16);
-    for (u32 bits = 0; bits < table.size(); ++bits) table[bits] = cvt_f32_from_f16(bits);
-    return table;
-  }();
+static void read_operand(u64 descriptor, bool transposed, Type type, u32 first, u32 count, float (*values)[256]) {
   const auto field = [&](int bit) { return u32(descriptor >> bit & 0x3fff) * 16; };
   const u32 start = field(0) - SHARED_START, leading = field(16), stride = field(32), width = 256 >> (descriptor >> 62);
   if (width == 256 || descriptor & 0x3fffc000c000c000) fail("descriptor %#llx has no swizzle, a base offset or stray bits", descriptor);
-  for (u32 piece = 0; piece < 2 * count; ++piece) {  // of 8 values that are neighbours in memory
+  for (u32 piece = 0; piece < 2 * count; ++piece) {  // of 16 bytes
     const u32 k = transposed ? piece % 16 : piece % 2 * 8, i = transposed ? piece / 16 * 8 : piece / 2, row = first + i;
     const u32 offset = transposed ? 2 * row / width * leading + 2 * row % width + k / 8 * stride + k % 8 * width
                                   : row / 8 * stride + row % 8 * width + 2 * k;
     const auto* bits = reinterpret_cast<unsigned short*>(shared(swizzle(start + offset, width), 16, 16));
-    for (u32 j = 0; j < 8; ++j)
-      (transposed ? values[k][i + j] : values[k + j][i]) = is_bf16 ? __builtin_bit_cast(float, u32(bits[j]) << 16) : halves[bits[j]];
+    for (u32 j = 0; j < 8; ++j) {
+      if (!is_byte(type)) (transposed ? values[k][i + j] : values[k + j][i]) = value_of(bits[j], type);
+      else values[2 * (k + j)][i] = value_of(bits[j] & 0xff, type), values[2 * (k + j) + 1][i] = value_of(bits[j] >> 8, type);
+    }
   }
 }
 
 // One warp's 16 rows of the wgmma at `place` in its oldest group.
 static void multiply(Thread* lanes, u32 place) {
-  static float a[16][256], b[16][256], sums[16][256];
+  static float a[32][256], b[32][256], sums[16][256];
   const Product& product = self->products.front()[place];
-  read_operand(product.a, product.a_transposed, product.is_bf16, self->index / 32 % 4 * 16, 16, a);
-  read_operand(product.b, product.b_transposed, product.is_bf16, 0, product.columns, b);
+  const int depth = is_byte(product.a_type) ? 32 : 16;
+  if (product.a.descriptor) read_operand(product.a.descriptor, product.a_transposed, product.a_type, self->index / 32 % 4 * 16, 16, a);
+  for (int i = 0; !product.a.descriptor && i < 32 * 8; ++i) {
+    const int lane = i / 8, r = i % 8 / 2;
+    a[lane % 4 * 2 + r / 2 * 8 + i % 2][lane / 4 + r % 2 * 8] =
+        value_of(lanes[lane].products.front().at(place).a.registers[r] >> i % 2 * 16, product.a_type);
+  }
+  read_operand(product.b, product.b_transposed, product.b_type, 0, product.columns, b);
   for (int row = 0; row < 16; ++row)
     for (int column = 0; column < product.columns; column += 8) {
       float sum[8] = {};
-      for (int k = 0; k < 16; ++k)
+      for (int k = 0; k < depth; ++k)
 #pragma GCC unroll 8
         for (int j = 0; j < 8; ++j) sum[j] += a[k][row] * b[k][column + j];
       memcpy(&sums[row][column], sum, sizeof sum);
     }
   for (int lane = 0; lane < 32; ++lane) {
     const Product& own = lanes[lane].products.front().at(place);
-    if (own.a != product.a || own.b != product.b) fail("the lanes of a warp give wgmma different descriptors");
-    for (int i = 0; i < product.columns / 2; ++i)
-      own.d[i] = sums[lane / 4 + i / 2 % 2 * 8][i / 4 * 8 + lane % 4 * 2 + i % 2] + (own.keep ? own.d[i] : 0);
+    if (own.a.descriptor != product.a.descriptor || own.b != product.b) fail("the lanes of a warp give wgmma different descriptors");
+    const auto add = [&]<class Sum>(Sum* d) {
+      for (int i = 0; i < product.columns / 2; ++i)
+        d[i] = Sum(sums[lane / 4 + i / 2 % 2 * 8][i / 4 * 8 + lane % 4 * 2 + i % 2]) + (own.keep ? d[i] : 0);
+    };
+    product.a_type == Type::s8 ? add(static_cast<int*>(own.d)) : add(static_cast<float*>(own.d));
   }
 }
 
@@ -212,11 +239,11 @@ bool try_barrier(u32 offset, u32 parity) {
   return true;
 }
 
-void copy_16_bytes(u32 to, const void* from, int bytes) {
-  if (bytes < 0 || bytes > 16) fail("cp.async cannot read %d bytes of 16", bytes);
-  if (bytes) check_global(static_cast<const char*>(from), bytes, 16, false);
-  void* target = memset(shared(to, 16, 16), POISON, 16);
-  self->queues[COPIES].back().push_back([=] { memcpy(memset(target, 0, 16), from, bytes), note_write(to, 16); });
+void emulator::copy_by_lane(u32 to, const void* from, int bytes, int size) {
+  if (bytes < 0 || bytes > size) fail("cp.async cannot read %d bytes of %d", bytes, size);
+  if (bytes) check_global(static_cast<const char*>(from), bytes, size, false);
+  void* target = memset(shared(to, size, size), POISON, size);
+  self->queues[COPIES].back().push_back([=] { memcpy(memset(target, 0, size), from, bytes), note_write(to, size); });
 }
 
 void arrive_after_copies(u32 offset) {

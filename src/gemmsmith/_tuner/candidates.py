@@ -28,7 +28,7 @@ def config_of(prepared: Prepared) -> Config:
     """What pins the same kernel."""
     fields: Fields = {}
     if prepared.choice:
-        fields = asdict(prepared.choice.chosen.config)
+        fields = prepared.choice.chosen.config.fields
     elif prepared.triton:
         fields = asdict(prepared.triton.config)
     if not prepared.problem.pairs and fields:
@@ -88,9 +88,9 @@ def _hopper_tiles(ranking: Ranking) -> Iterator[Fields]:
         config, least = candidate.config, least or candidate.microseconds
         if candidate.microseconds > SLOWEST * least:
             return
-        kind = config.block_m, config.pingpong, config.cluster_m, config.cluster_n, config.split_k > 1
+        kind = config.block_m, config.block_k, config.pingpong, config.cluster_m, config.cluster_n, config.split_k > 1
         if place < BY_ESTIMATE or kind not in kinds:
-            yield asdict(config)
+            yield config.fields
         kinds.add(kind)
 
 

@@ -22,9 +22,9 @@ MOST = 0.25  # of a correction, in logarithms
 
 
 def corrected(found: Estimates, k: Kernels, demand: Demand, sizes: Sizes, split_k: Array) -> Estimates:
-    # It has seen dense products with light epilogues, and nothing else.
-    is_grouped = demand.ragged or demand.listed
-    if is_grouped or demand.folds or demand.read_bytes + demand.written_bytes > 4 or sizes.batches > 1:
+    # It has seen single 16-bit products with light epilogues, and nothing else.
+    is_grouped, is_light = demand.ragged or demand.listed, demand.read_bytes + demand.written_bytes <= 4
+    if is_grouped or demand.feed.bits != (16, 16) or demand.folds or not is_light or sizes.batches > 1:
         return found
     times = found.nanoseconds.copy()
     times[:, 1:][times[:, 1:] == times[:, :-1]] = np.inf  # splits that are cut to the same number

@@ -74,6 +74,13 @@ NARROW_BOXES = 1.02  # of a B whose columns are neighbours in memory
 TALL_RAGGED = 1.12  # in a group's last tile, one consumer often has all the rows
 GATHERED_ROW = 1.9  # what a line adds where lanes copy it
 SHALLOW = 1.02  # three stages or two, with no captures to make room for
+# Not fitted either: quantized operands.
+PROMOTION = 50.0
+PROMOTED_SUM = 0.35
+DECODE = 0.75  # of 64 terms of a column
+DECODE_BLEND = 3.0
+SWAPPED_STAGE = 20.0
+TRANSPOSED_SUM = 0.04
 
 
 class Sizes(NamedTuple):
@@ -81,7 +88,7 @@ class Sizes(NamedTuple):
 
     m: int
     groups: int
-    depth: int  # in stages
+    depth: int  # in lines of A
     batches: int
     a_straddles: bool
     b_straddles: bool
@@ -91,7 +98,7 @@ class Sizes(NamedTuple):
     @staticmethod
     def of(task: Task) -> Sizes:
         operands, target = task.operands, task.target
-        straddles = (operand.pitch % 64 > 0 for operand in (operands.a, operands.b))
+        straddles = (operand.pitch * operand.itemsize % 128 > 0 for operand in (operands.a, operands.b))
         m, depth, batches = task.problem.m, task.depth, task.problem.batches
         if (ragged := task.problem.ragged) and ragged.axis == "rows":
             batches = min(ragged.groups, m)
@@ -107,6 +114,9 @@ class Kernels(NamedTuple):
 
     block_m: Array
     block_n: Array
+    wgmma_n: Array
+    slab_rows: Array
+    lines: Array  # of each row of A, in a stage
     pingpong: Array
     cluster_m: Array
     cluster_n: Array
@@ -124,7 +134,8 @@ class Kernels(NamedTuple):
     def of(ways: Sequence[tuple[Config, Staging]], demand: Demand) -> Kernels:
         rows = [
             (
-                *(c.block_m, c.block_n, c.pingpong, c.cluster_m, c.cluster_n, c.stages),
+                *(c.block_m, c.block_n, c.wgmma_n, c.slab_rows, c.line_bytes[0] / 128),
+                *(c.pingpong, c.cluster_m, c.cluster_n, c.stages),
                 *(c.consumers, c.accumulators, *boxes(c, demand)),
                 *(s.step_groups, s.load_steps, s.unroll, registers(c, demand, s)),
             )
@@ -151,18 +162,24 @@ def estimate(k: Kernels, demand: Demand, sizes: Sizes, split_k: Array, split_all
     """Each kernel's time with each `split_k`. The jobs are dealt as `schedule` deals them."""
     cluster, groups = k.cluster_m * k.cluster_n, k.block_n / demand.parts
     down, across = ceil(sizes.m / (k.block_m * k.cluster_m)), ceil(sizes.groups / (groups * k.cluster_n))
-    products = _products(k)
+    products, b_share = _products(k, demand), demand.feed.bits[1] / demand.feed.bits[0]
     if demand.ragged == "rows":  # a group's last tile is half full on average, and its empty slabs are skipped
-        filling, slabs = sizes.m / (k.block_m * k.cluster_m), k.block_m / 64
+        filling, slabs = sizes.m / (k.block_m * k.cluster_m), k.block_m / k.slab_rows
         down = maximum(filling + 0.5 + 0.5 * np.exp(-2 * filling), 1)  # some groups are well above the mean
-        products = products * minimum(1 - (0.5 - 0.5 / slabs) / (down * k.cluster_m), ceil(sizes.m / 64 + 0.5) / slabs)
+        products = products * minimum(
+            1 - (0.5 - 0.5 / slabs) / (down * k.cluster_m), ceil(sizes.m / k.slab_rows + 0.5) / slabs
+        )
     elif demand.listed:  # so are those of a member's last tile
-        slabs, last_rows = k.block_m / 64, sizes.m - (down - 1) * k.block_m * k.cluster_m
-        products = products * (down - 1 + minimum(ceil(last_rows / 64) / slabs, 1)) / down
+        slabs, last_rows = k.block_m / k.slab_rows, sizes.m - (down - 1) * k.block_m * k.cluster_m
+        products = products * (down - 1 + minimum(ceil(last_rows / k.slab_rows) / slabs, 1)) / down
+    if demand.feed.is_swapped:
+        products = _blend(products, DECODE * k.block_n, sharpness=DECODE_BLEND) + SWAPPED_STAGE / k.lines
     count, room = down * across * sizes.batches, floor(sizes.multiprocessors / cluster)
     whole = 0 * count if split_all else floor(count / room)
     rest = count - whole * room
-    splits = minimum(minimum(split_k, sizes.depth), room if split_all else floor(room / maximum(rest, 1)))
+    splits = minimum(
+        minimum(split_k, ceil(sizes.depth / k.lines)), room if split_all else floor(room / maximum(rest, 1))
+    )
     last = ceil(rest / floor(room / splits))  # waves
     rows = minimum(k.block_m, sizes.m)
 
@@ -188,7 +205,7 @@ def estimate(k: Kernels, demand: Demand, sizes: Sizes, split_k: Array, split_all
     sharing = where(splits > 1, _sharing(k, rows, splits), 0)
     ends = where(last > 0, (last - 1) * last_steady + last_final + last * sharing, final - steady)
 
-    operand_bytes = 128 * sizes.depth * (sizes.m + sizes.groups * demand.parts)
+    operand_bytes = 128 * sizes.depth * (sizes.m + sizes.groups * demand.parts * b_share)
     moved = sizes.batches * (operand_bytes + sizes.m * sizes.groups * (demand.read_bytes + demand.written_bytes))
     memory = moved / sizes.bytes_per_ns * (MEMORY + NARROW_STREAM * (1 - where(whole, 1, busy)))
     drift = 1 + DRIFT * (cluster == 1) * minimum(sizes.depth / 128, 1) * minimum(whole / 8, 1) * loading / steady
@@ -219,16 +236,21 @@ def _blend(*costs: Array | float, sharpness: float | None = None) -> Array:
 def _band(k: Kernels, demand: Demand, sizes: Sizes) -> Array:
     """L2 serves a line faster when many blocks ask at once. So a wave should hold few different tiles of the operand
     that a cluster does not share: of A, unless B is too large to stay in L2 from one band to the next."""
-    b_bytes = sizes.groups * demand.parts * sizes.depth * 128
+    b_bytes = sizes.groups * demand.parts * sizes.depth * 128 * demand.feed.bits[1] / demand.feed.bits[0]
     shared = where(b_bytes >= 64 << 20, 8, where((b_bytes > 8 << 20) | (k.pingpong == 0), 4, 2))
     return where(k.cluster_m == 1, floor(2048 / k.block_m), shared)
 
 
-def _products(k: Kernels) -> Array:
-    """One stage of them. A narrow wgmma waits for shared memory, since it reads A anew."""
-    slabs = k.block_m / 64
+def _products(k: Kernels, demand: Demand) -> Array:
+    """For one line of A. A narrow wgmma waits for shared memory, since it reads A anew."""
+    if demand.feed.is_swapped:
+        return np.asarray(k.block_n / 64 * 2 * CYCLE * k.block_m)
+    passes = k.block_m / 64 * k.block_n / k.wgmma_n
     issuing = STAGE + LONE_CONSUMER * ((k.consumers == 1) | (k.pingpong > 0))
-    return np.asarray(slabs * _blend(2 * CYCLE * k.block_n, OPERAND_READ * (64 + k.block_n)) + issuing)
+    each = _blend(2 * CYCLE * k.wgmma_n, OPERAND_READ * (64 + k.wgmma_n))
+    if demand.feed.kind == "promoted":  # a consumer waits for its products, and then adds them
+        each = _blend(each, (each + PROMOTION + PROMOTED_SUM * k.wgmma_n) / k.consumers)
+    return np.asarray(passes * each + issuing)
 
 
 def _loads(
@@ -241,12 +263,13 @@ def _loads(
     filled: Array,
 ) -> Array:
     """What it takes to fill one stage: the slowest of this multiprocessor's port, L2, and the wait for a load."""
-    landing = RECEIVED_LINE * (rows + k.block_n) + GATHERED_ROW * rows * demand.gathers
+    columns = k.block_n * demand.feed.bits[1] / demand.feed.bits[0]  # as lines
+    landing = RECEIVED_LINE * (rows + columns) + GATHERED_ROW * rows * demand.gathers
     landing = landing + FILLED_LINE * minimum(filled, k.block_n / k.cluster_m) * demand.b_k_major
     serving, cluster = 0 * landing, k.cluster_m * k.cluster_n
     sides = (
         (rows, k.block_m, k.cluster_n, k.a_box, demand.a_k_major, sizes.a_straddles, sharers[0]),
-        (k.block_n, k.block_n, k.cluster_m, k.b_box, demand.b_k_major, sizes.b_straddles, sharers[1]),
+        (columns, k.block_n, k.cluster_m, k.b_box, demand.b_k_major, sizes.b_straddles, sharers[1]),
     )
     for lines, size, halves, box, k_major, straddles, readers in sides:
         crowded = where(cluster > halves, CLUSTERED_LINE, CROWDED_LINE) * minimum(readers - 1, 1) / readers**SHARING
@@ -254,7 +277,7 @@ def _loads(
         serving = serving + lines / halves * each * busy
         landing = landing + REQUEST * size / where(k_major, halves, 1) / box
     latency = LATENCY + CLUSTER_LATENCY * (cluster - 1) + CAPTURE_LATENCY * demand.read_bytes * k.pingpong
-    return _blend(landing, serving, latency / (k.stages - 1))
+    return _blend(landing, serving, latency / (k.stages - 1) / k.lines)
 
 
 def _epilogues(k: Kernels, demand: Demand) -> tuple[Array, Array]:
@@ -264,7 +287,8 @@ def _epilogues(k: Kernels, demand: Demand) -> tuple[Array, Array]:
     slots = demand.slots + (1 - k.unroll) * demand.parts
     waits = TILE + steps * demand.windows * WINDOW
     waits = waits + (LATE_LOAD * (demand.read_bytes > 0) + LATE_BYTE * demand.read_bytes) * (steps / k.load_steps - 1)
-    warps = where(k.pingpong, 1, k.consumers)  # on one scheduler
+    warps = where(k.pingpong + (k.block_m <= 64), 1, k.consumers)  # on one scheduler
+    waits = waits + TRANSPOSED_SUM * k.block_m * k.block_n * demand.feed.is_swapped
     alone = waits + elements * warps * _blend(slots * INSTRUCTION, demand.special * SPECIAL)
     return alone, waits + elements * _blend(slots * CONTENDED_INSTRUCTION, demand.special * SPECIAL)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from gemmsmith._backends.hopper.access import MATRICES, STEP_WIDTHS, Access, Path, Traffic
+from gemmsmith._backends.hopper.feed import Feed
 from gemmsmith._backends.hopper.operands import Operands
 from gemmsmith._epilogue import scalar
 from gemmsmith._epilogue.plan import Plan
@@ -32,6 +33,7 @@ class Demand:
     """Bytes and instructions are for one group of one row."""
 
     has_product: bool
+    feed: Feed
     ragged: str | None  # the axis
     gathers: bool
     a_k_major: bool
@@ -60,14 +62,20 @@ class Demand:
     listed: bool = False  # it is a member of a list
 
     @property
+    def copies(self) -> bool:
+        """Whether two warps copy what the copy engine cannot."""
+        return self.gathers or any(self.feed.scale_bytes)
+
+    @property
     def producer_registers(self) -> int:
         """For each thread of the warpgroup that loads. Every 16 more take 8 from each consumer's threads."""
-        return 56 if self.gathers else 40 if self.ragged or self.listed else 24
+        return 56 if self.gathers else 40 if self.ragged or self.listed or self.feed.kind != "plain" else 24
 
 
 def demand(
     plan: Plan,
     operands: Operands,
+    feed: Feed,
     ragged: Ragged | None,
     traffic: Sequence[Traffic],
     folds: Sequence[Fold],
@@ -92,6 +100,7 @@ def demand(
     is_ordered = batch_invariant and bool(terms or folds)
     return Demand(
         has_product=bool(operands.sides),
+        feed=feed,
         ragged=ragged.axis if ragged else None,
         gathers=bool(ragged and ragged.source_rows),
         a_k_major=not operands.sides or operands.a.k_major,

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import itertools
-import math
 import os
-from dataclasses import asdict, replace
+from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 
+from gemmsmith._backends.hopper import wgmma
 from gemmsmith._backends.hopper.arguments import Arguments, TensorMap
-from gemmsmith._backends.hopper.config import Config, boxes, clusters
+from gemmsmith._backends.hopper.config import Config, boxes, clusters, depth, scale_run
 from gemmsmith._backends.hopper.emit_epilogue import EpilogueWriter
+from gemmsmith._backends.hopper.feed import operands_type
 from gemmsmith._backends.hopper.partials import Buffer
 from gemmsmith._backends.hopper.schedule import Schedule, needs_workspace, schedule
 from gemmsmith._backends.hopper.source import Source, assemble
@@ -22,6 +24,7 @@ from gemmsmith._problem import ALIGNMENT
 MAX_JOBS = 2**31 - 1  # a `Divisor` is exact up to here
 FEW_ROWS = 16  # of a group, which take a short box
 FAR = 2**30
+FEED_HEADERS = {"plain": "plain", "promoted": "plain scales promoted", "swapped": "scales decode swapped"}
 EPILOGUE_HEADERS = "types math ptx address geometry window captures store combiners fold epilogue"
 
 
@@ -38,12 +41,14 @@ def emit(task: Task, config: Config, staging: Staging, buffers: dict[int, Buffer
     constants = _epilogue_constants(task, config, staging)
     blocks = dealt.clusters * config.cluster
     if task.problem.pairs:
-        dtype = "bf16" if task.problem.pairs[0].a.dtype == torch.bfloat16 else "f16"
-        name = f"gemmsmith_{dtype}_{config.block_m}x{config.block_n}_{'pingpong' if config.pingpong else 'cooperative'}"
-        threads, run = 128 * (1 + config.consumers), "run_product<HalfOperands, Epilogue>"
+        dtype, kind = wgmma.PTX_TYPES[task.problem.pairs[0].a.dtype], task.feed.kind
+        manner = kind if kind != "plain" else "pingpong" if config.pingpong else "cooperative"
+        name = f"gemmsmith_{dtype}_{config.block_m}x{config.block_n}_{manner}"
+        threads, run = 128 * (1 + config.consumers), f"run_product<{operands_type(task.problem, task.feed)}, Epilogue>"
         bounds = f"__launch_bounds__({threads}, 1)"
         bounds += f" __cluster_dims__({config.cluster}, 1, 1)" * (config.cluster > 1)
-        headers, preamble = "pipeline operands schedule tickets ragged split mainloop", _wgmma(task, config, dtype)
+        headers = f"pipeline operands copying {FEED_HEADERS[kind]} schedule tickets ragged split mainloop"
+        preamble = wgmma.definitions(task, config)
         if task.member:
             name, headers = f"{name}_list", f"list list_schedule {headers}"
         constants += _product_constants(task, config, staging, tensors - 1)
@@ -59,7 +64,7 @@ def emit(task: Task, config: Config, staging: Staging, buffers: dict[int, Buffer
     body = [*arguments.declaration(), "", *epilogue, "", *entry]
     texts = assemble(constants, f"{EPILOGUE_HEADERS} {headers}", body, preamble)
     launch = blocks, threads, config.cluster, staging.shared_bytes
-    return Source(name, *texts, arguments, asdict(config), *launch, dealt.jobs)
+    return Source(name, *texts, arguments, config.fields, *launch, dealt.jobs)
 
 
 def _epilogue_constants(task: Task, config: Config, staging: Staging) -> list[dict[str, int]]:
@@ -90,7 +95,9 @@ def _epilogue_constants(task: Task, config: Config, staging: Staging) -> list[di
         {"EXCHANGE_AT": staging.exchange_at, "EXCHANGE_BYTES": staging.exchange_bytes},
         {"ONLY_IF": -1 if task.only_if is None else task.problem.operands + list(task.layouts).index(task.only_if)},
         {"RAGGED_ROWS": task.problem.has_ragged_rows, "LISTED": task.demand.listed},
-        {"GATHER_WARPS": 2 * task.demand.gathers, "PRODUCER_REGISTERS": task.demand.producer_registers},
+        {"SWAPPED": task.feed.is_swapped, "SCALED": bool(task.problem.scales)},
+        {"INTEGER_SUMS": any(pair.a.dtype == torch.int8 for pair in task.problem.pairs)},
+        {"COPYING_WARPS": 2 * task.demand.copies, "PRODUCER_REGISTERS": task.demand.producer_registers},
         {"WATCHDOG": os.environ.get("GEMMSMITH_WATCHDOG") == "1"},
     ]
 
@@ -99,7 +106,10 @@ def _product_constants(task: Task, config: Config, staging: Staging, workspace: 
     (a_box, b_box), ragged = boxes(config, task.demand), task.problem.ragged
     return [
         {"BLOCK_K": config.block_k, "PAIRS": len(task.problem.pairs), "A_BOX": a_box, "B_BOX": b_box},
-        {"A_K_MAJOR": task.operands.a.k_major, "B_K_MAJOR": task.operands.b.k_major},
+        {"A_K_MAJOR": task.operands.a.k_major, "B_K_MAJOR": task.operands.b.k_major, "GATHERS": task.demand.gathers},
+        {"A_ITEMSIZE": task.operands.a.itemsize, "PANELS": config.line_bytes[0] // 128},
+        {"WGMMA_N": config.wgmma_n, "SLAB_ROWS": config.slab_rows, "TRANSPOSED_AT": staging.transposed_at},
+        *(_scale_constants(task, config) if task.feed.kind != "plain" else ()),
         {"STAGES": config.stages, "STAGE_BYTES": config.stage_bytes, "BARRIERS_AT": staging.barriers_at},
         {"STAGGER": config.stagger, "WORKSPACE": workspace},
         {"SPLIT": config.split_k > 1, "RAGGED_DEPTH": task.demand.ragged == "depth"},
@@ -108,23 +118,25 @@ def _product_constants(task: Task, config: Config, staging: Staging, workspace: 
     ]
 
 
-def _wgmma(task: Task, config: Config, dtype: str) -> str:
-    count = config.block_n // 2
-    rows = [range(start, start + 8) for start in range(0, count, 8)]
-    registers = ',"\n      "'.join(", ".join(f"%{i}" for i in row) for row in rows)
-    outputs = ",\n        ".join(", ".join(f'"+f"(d[{i}])' for i in row) for row in rows)
-    transposed = ", ".join(str(int(not operand.k_major)) for operand in (task.operands.a, task.operands.b))
-    return f"""\
-// d = a * b + (keep ? d : 0), for 64 rows and 16 of K.
-__device__ __forceinline__ void wgmma(float (&d)[{count}], unsigned long long a, unsigned long long b, int keep) {{
-  asm volatile(
-      "{{.reg .pred keep; setp.ne.b32 keep, %{count + 2}, 0;"
-      "wgmma.mma_async.sync.aligned.m64n{config.block_n}k16.f32.{dtype}.{dtype} {{"
-      "{registers}"
-      "}}, %{count}, %{count + 1}, keep, 1, 1, {transposed};}}"
-      : {outputs}
-      : "l"(a), "l"(b), "r"(keep));
-}}"""
+def _scale_constants(task: Task, config: Config) -> list[dict[str, int]]:
+    problem, (operands, first, _) = task.problem, config.stage_parts
+    start = problem.operands - len(problem.scales)
+    places = {"FIRST_SCALES": min(start, problem.operands - 1), "SECOND_SCALES": problem.operands - 1}
+    return [
+        {"SCALE_TERMS": task.feed.scale_terms, "SCALE_RUN": scale_run(config, task.demand)},
+        places | {"FIRST_SCALES_AT": operands, "SECOND_SCALES_AT": operands + first},
+    ]
+
+
+def _scale_shapes(task: Task) -> Iterator[int]:
+    """The fields of two `ScaleShape`, or of none."""
+    problem, layouts = task.problem, iter(task.problem.scales)
+    for place, is_there in enumerate(task.feed.scale_bytes if problem.scales else ()):
+        side = int(task.feed.is_swapped or place)
+        sharing, terms = problem.codings[side].block or (1, 1)
+        lines = problem.n if side else task.operands.a.size
+        yield from (*divisor(sharing), -(-lines // sharing), -(-task.operands.a.k // terms))
+        yield from next(layouts).strides if is_there else (0, 0, 0)
 
 
 def _shape(task: Task, config: Config, dealt: Schedule) -> tuple[int, ...]:
@@ -132,16 +144,17 @@ def _shape(task: Task, config: Config, dealt: Schedule) -> tuple[int, ...]:
     down, across = clusters(config, task)
     strides = [stride for side in operands.sides for stride in side.batch_strides[::-1]]
     batched = sum(bool(stride) << bit for bit, stride in enumerate(strides))
-    depths = task.depth, sum(math.ceil(pair.k / config.block_k) for pair in problem.pairs[:1])
+    depths = depth(config, task), depth(config, task, 1)
     band, run = min(config.band, down), operands.b.size // operands.columns.parts if problem.pairs else 0
     ragged = (
-        (problem.ragged.groups, operands.a.k, 2 * operands.a.pitch * task.demand.gathers)
+        (problem.ragged.groups, operands.a.k, operands.a.itemsize * operands.a.pitch * task.demand.gathers)
         if problem.ragged
         else (0, 0, 0)
     )
     order = map(divisor, (down * across, band * across, band, down % band or band, operands.batch[1]))
     shares = (*divisor(dealt.splits), *divmod(dealt.divided, dealt.splits), dealt.helpers)
     return (
+        *_scale_shapes(task),
         *(problem.m, *depths, run, down, across),
         *itertools.chain(*order),
         *(batched, dealt.read_once, dealt.jobs, dealt.unsplit, *shares, dealt.prefetched, *ragged),
@@ -159,19 +172,21 @@ def _operand_maps(task: Task, config: Config) -> list[TensorMap]:
     maps = []
     for tensor, operand in enumerate(operands.sides):
         box, sharing = boxes(config, task.demand)[tensor % 2], (config.cluster_n, config.cluster_m)[tensor % 2]
+        itemsize, line = operand.itemsize, min(config.line_bytes[tensor % 2], 128) // operand.itemsize
         batch = [
-            (size, 2 * stride) if stride else (1, ALIGNMENT)
+            (size, itemsize * stride) if stride else (1, ALIGNMENT)
             for size, stride in zip(operands.batch[::-1], operand.batch_strides[::-1], strict=True)
         ]
         sizes = (operand.k, operand.size) if operand.k_major else (operand.size, operand.k)
-        sides_of_box = (config.block_k, box) if operand.k_major else (box, config.block_k // sharing)
+        sides_of_box = (line, box) if operand.k_major else (box, line // sharing)
         if task.demand.ragged == "depth":  # see Loader
             sizes, batch = (
                 (operand.size, FAR),
                 [(2 * FAR - 1, 2 * operand.pitch), (2 * FAR - 1, 2**64 // FAR - 2 * operand.pitch)],
             )
-        strides = (2 * operand.pitch, *(stride for _, stride in batch))
-        maps.append(TensorMap(tensor, 0, 2, (*sizes, *(size for size, _ in batch)), strides, (*sides_of_box, 1, 1)))
+        strides = (itemsize * operand.pitch, *(stride for _, stride in batch))
+        extents = (*sizes, *(size for size, _ in batch))
+        maps.append(TensorMap(tensor, 0, itemsize, extents, strides, (*sides_of_box, 1, 1)))
         if tensor % 2 and task.problem.has_ragged_rows:
             a = maps[-2] = replace(maps[-2], is_used=not task.demand.gathers)
             maps.append(replace(a, box=(a.box[0], FEW_ROWS, 1, 1)))

@@ -11,7 +11,8 @@ from gemmsmith._epilogue.columns import ColumnMap
 from gemmsmith._problem import ALIGNMENT, Layout, Problem, contiguous_strides
 
 BATCH_AXES = 2  # of a tensor map
-VECTOR = ALIGNMENT // 2  # elements
+VECTOR = ALIGNMENT // 2  # elements of 16 bits, which alone may be dense across K
+WOVEN_TERMS = 32  # in 16 bytes of packed codes
 
 
 @dataclass(frozen=True)
@@ -31,14 +32,20 @@ class Copy:
 
 @dataclass(frozen=True)
 class Operand:
-    """`size` rows of A, or columns of B, each K deep."""
+    """`size` rows of A, or columns of B, each `k` elements deep. An element of packed codes is a byte."""
 
+    itemsize: int
     size: int
     k: int
     k_major: bool
     pitch: int
     batch_strides: tuple[int, ...]  # outer, inner; zero where it is broadcast
     copy: Copy | None = None
+
+    @property
+    def bytes(self) -> int:
+        """Of one matrix."""
+        return self.itemsize * self.size * self.k
 
 
 @dataclass(frozen=True)
@@ -74,8 +81,14 @@ def arrange(problem: Problem, columns: ColumnMap, a_order: bool | None = None, b
         problem, a_order, rows = replace(problem, batch=(ragged.groups,)), True, ragged.source_rows or rows
     elif ragged:
         a_order = b_order = False
+    depths = [pair.k for pair in problem.pairs]
+    if problem.codings[1].packed:
+        depths = [-(-k // WOVEN_TERMS) * ALIGNMENT for k in depths]
+    if any(pair.b.dtype.itemsize == 1 for pair in problem.pairs):
+        a_order = b_order = True
+    columns_of_b = [(pair.b, problem.n, k) for pair, k in zip(problem.pairs, depths, strict=True)]
     lefts = _alike(problem, [(pair.a, rows, pair.k) for pair in problem.pairs], a_order)
-    rights = _alike(problem, [(pair.b, problem.n, pair.k) for pair in problem.pairs], b_order)
+    rights = _alike(problem, columns_of_b, b_order)
     # A box holds one part only, and starts on a 16-byte boundary.
     if columns.parts == 1 or columns == ColumnMap(1, 2):
         loadable = True
@@ -84,7 +97,7 @@ def arrange(problem: Problem, columns: ColumnMap, a_order: bool | None = None, b
     else:
         loadable = columns.run % 16 == 0
     if not loadable:
-        rights = [_copied(problem, pair.b, problem.n, pair.k, b_order is not False, columns) for pair in problem.pairs]
+        rights = [_copied(problem, *matrix, b_order is not False, columns) for matrix in columns_of_b]
         columns = ColumnMap(groups, columns.parts)
     batch = problem.batch if len(problem.batch) <= BATCH_AXES else (problem.batches,)
     sides = tuple(side for pair in zip(lefts, rights, strict=True) for side in pair)
@@ -112,22 +125,23 @@ def _padded(batch: tuple[int, ...], filler: int) -> tuple[int, ...]:
 
 def _as_it_is(problem: Problem, layout: Layout, size: int, k: int) -> Operand | None:
     *batch, across, along_k = layout.strides
-    if layout.misalignment or len(batch) > BATCH_AXES or any(stride % VECTOR for stride in batch):
+    itemsize, vector = layout.dtype.itemsize, ALIGNMENT // layout.dtype.itemsize
+    if layout.misalignment or len(batch) > BATCH_AXES or any(stride % vector for stride in batch):
         return None
     for k_major, (length, step), (lines, pitch) in (
         (True, (k, along_k), (size, across)),
         (False, (size, across), (k, along_k)),
     ):
         if lines == 1:
-            pitch = _pitch(length)  # never used, but it must be a legal one
-        if (step == 1 or length == 1) and pitch > 0 and pitch % VECTOR == 0:
-            return Operand(size, k, k_major, pitch, _padded(tuple(batch), 0))
+            pitch = _pitch(length, itemsize)  # never used, but it must be a legal one
+        if (step == 1 or length == 1) and pitch > 0 and pitch % vector == 0:
+            return Operand(itemsize, size, k, k_major, pitch, _padded(tuple(batch), 0))
     return None
 
 
-def _pitch(length: int) -> int:
+def _pitch(length: int, itemsize: int) -> int:
     """Long lines start on a cache line, and short ones waste little."""
-    multiple = 64 if length > 256 else VECTOR
+    multiple = (128 if length * itemsize > 512 else ALIGNMENT) // itemsize
     return math.ceil(length / multiple) * multiple
 
 
@@ -139,7 +153,7 @@ def _copied(
     batch = tuple(n if stride or joined else 1 for n, stride in zip(problem.batch, batch_strides, strict=True))
     parts = regroup.parts if regroup else 1
     part = size // parts + (0 if k_major or not regroup else -(size // parts) % VECTOR)  # each starts a box
-    pitch = _pitch(k if k_major else part * parts)
+    pitch = _pitch(k if k_major else part * parts, layout.dtype.itemsize)
     matrix, step = (pitch * size, pitch) if k_major else (pitch * k, 1)
     strides = tuple(matrix * stride if n > 1 else 0 for n, stride in zip(batch, contiguous_strides(batch), strict=True))
 
@@ -162,4 +176,5 @@ def _copied(
     axes = [*zip(batch, batch_strides, strides, strict=True), *axes, (k, along_k, 1 if k_major else pitch)]
     shape, before, after = zip(*axes, strict=True)
     copy = Copy(reason, shape, before, after, matrix * math.prod(batch))
-    return Operand(part * parts, k, k_major, pitch, _padded((matrix,) if joined else strides, 0), copy)
+    batch_strides_after = _padded((matrix,) if joined else strides, 0)
+    return Operand(layout.dtype.itemsize, part * parts, k, k_major, pitch, batch_strides_after, copy)

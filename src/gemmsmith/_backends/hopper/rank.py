@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gemmsmith._backends.hopper.config import CHOICES, MAX_STAGES, Config, conflict
+from gemmsmith._backends.hopper.config import MAX_STAGES, Config, choices, conflict
 from gemmsmith._backends.hopper.correction import corrected
 from gemmsmith._backends.hopper.cost import Estimates, Kernels, Sizes, estimate
 from gemmsmith._backends.hopper.demand import Demand
 from gemmsmith._backends.hopper.schedule import schedule
 from gemmsmith._backends.hopper.staging import SHARED_BYTES, Staging, stagings
 from gemmsmith._backends.hopper.task import Task
+from gemmsmith._problem import NoDirectPath
 
 Pinned = tuple[tuple[str, Any], ...]
 
@@ -128,6 +129,8 @@ def invariant(task: Task, pinned: Mapping[str, Any]) -> dict[str, Any]:
     fields = {"split_all": pinned.get("split_k", 1) > 1, **pinned}
     if not task.batch_invariant:
         return fields
+    if task.feed.is_swapped and fields.get("split_k", 1) > 1:  # a share is whole stages
+        fields.setdefault("block_k", 64)
     if "block_n" not in fields and task.needs_fixed_width:
         ideal = 128 if task.problem.n >= 8192 else 64
         tiles = [config for config, _ in _space(task.demand, tuple(sorted(fields.items()))).ways]
@@ -166,14 +169,14 @@ def _space(demand: Demand, pinned: Pinned) -> Space:
     fields, is_grouped = dict(pinned), demand.ragged or demand.listed
 
     def values(*names: str) -> Iterator[dict[str, Any]]:
-        choices = ([fields[name]] if name in fields else CHOICES[name][0] for name in names)
-        return (dict(zip(names, chosen, strict=True)) for chosen in itertools.product(*choices))
+        each = ([fields[name]] if name in fields else choices(name, demand.feed) for name in names)
+        return (dict(zip(names, chosen, strict=True)) for chosen in itertools.product(*each))
 
     clusters = list(values("cluster_m", "cluster_n"))
     ways: list[tuple[Config, Staging]] = []
     conflicts, overflow = [], None
-    for tile in values("block_m", "block_n", "pingpong"):
-        config = Config(**{**fields, **tile, **clusters[0]})
+    for tile in values("block_m", "block_n", "block_k", "pingpong"):
+        config = Config(**{**fields, **tile, **clusters[0]}, feed=demand.feed)
         if reason := conflict(config, demand):
             conflicts.append(reason)
             continue
@@ -185,6 +188,8 @@ def _space(demand: Demand, pinned: Pinned) -> Space:
         shown = {name: value for name, value in pinned if is_grouped or not name.startswith("split")}
         shown.pop("split_all", None)
         blamed = [reason for reason in conflicts if any(name in reason for name in shown)] or conflicts
+        if demand.feed.kind != "plain" and not shown:
+            raise NoDirectPath(overflow or statistics.mode(conflicts))
         raise ValueError(f"config {shown} fits no kernel: {overflow or statistics.mode(blamed)}.")
     splits = (fields["split_k"],) if "split_k" in fields else (1,) if is_grouped else SPLITS
     return Space(tuple(ways), Kernels.of(ways, demand), demand, splits, fields["split_all"])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gemmsmith._backends.hopper.config import Config, clusters
+from gemmsmith._backends.hopper.config import Config, clusters, depth
 from gemmsmith._backends.hopper.operands import Operand
 from gemmsmith._backends.hopper.task import Task
 
@@ -45,18 +45,19 @@ def schedule(config: Config, task: Task) -> Schedule:
         return Schedule(min(tiles, room), tiles, prefetched=1, read_once=2 * (down == 1 and is_large))
     if ragged := task.problem.ragged:
         is_read_once = task.problem.has_ragged_rows and task.problem.m <= ragged.groups * config.block_m // 2
-        is_large = 2 * task.operands.b.size * task.operands.b.k * min(ragged.groups, task.problem.m) >= READ_ONCE_BYTES
+        is_large = task.operands.b.bytes * min(ragged.groups, task.problem.m) >= READ_ONCE_BYTES
         return Schedule(min(tiles, room), tiles, read_once=2 * (is_read_once and is_large))
+    stages = depth(config, task)
     all_split = config.split_all or task.batch_invariant
     split = tiles if all_split else tiles % room
-    splits = min(config.split_k, task.depth, room if all_split else room // max(split, 1))
+    splits = min(config.split_k, stages, room if all_split else room // max(split, 1))
     if task.batch_invariant:  # other row counts may get clusters, of which half as many fit
         splits = min(splits, max(task.target.multiprocessors // 2, 1))
     split *= splits > 1
     # The shares of a tile must fall in one wave, so that its last block waits for none with a higher number.
     blocks = min(tiles + split * (splits - 1), room // splits * splits if all_split else room)
 
-    rows, fours = min(config.block_m, task.problem.m), config.accumulators // 4
+    rows, fours = min(config.block_m, task.problem.m), config.sums // 4
     helpers = lead = 0
     if task.batch_invariant:
         pass  # the order of a sum follows from split_k and the depth alone
@@ -64,25 +65,25 @@ def schedule(config: Config, task: Task) -> Schedule:
         helpers = min(splits - 1, 32)
         helpers -= helpers % fours if helpers > fours else 0
     else:
-        lead = min(LEAD_CYCLES // max(config.block_m * config.block_n // 32, 512), task.depth // 4)
+        cycles = config.block_m * config.block_n * config.line_bytes[0] // 4096
+        lead = min(LEAD_CYCLES // max(cycles, 512), stages // 4) // (1 + 3 * config.feed.is_swapped)
 
     # Two blocks that read the same lines at the same time count as one reader.
     readers = 2 if tiles <= room else 1
     a, b = (
         _is_streamed(task, x) and count <= readers for x, count in ((task.operands.a, across), (task.operands.b, down))
     )
-    own_bytes = 128 * (rows / config.cluster_n / across + config.block_n / config.cluster_m / down)
+    a_line, b_line = config.line_bytes
+    own_bytes = a_line * rows / config.cluster_n / across + b_line * config.block_n / config.cluster_m / down
     prefetched = min(round((STREAM_PREFETCH_BYTES if a or b else PREFETCH_BYTES) / own_bytes), MAX_PREFETCHED)
-    return Schedule(
-        blocks, tiles - split, split, splits, max(task.depth - lead, splits), helpers, prefetched, a + 2 * b
-    )
+    return Schedule(blocks, tiles - split, split, splits, max(stages - lead, splits), helpers, prefetched, a + 2 * b)
 
 
 def _is_streamed(task: Task, operand: Operand) -> bool:
     is_broadcast = any(
         size > 1 and not stride for size, stride in zip(task.operands.batch, operand.batch_strides, strict=True)
     )
-    return not is_broadcast and 2 * operand.size * operand.k * task.problem.batches >= READ_ONCE_BYTES
+    return not is_broadcast and operand.bytes * task.problem.batches >= READ_ONCE_BYTES
 
 
 def needs_workspace(config: Config, task: Task) -> bool:
@@ -92,4 +93,4 @@ def needs_workspace(config: Config, task: Task) -> bool:
 
 def workspace_bytes(config: Config, dealt: Schedule) -> int:
     warps = dealt.split * config.cluster * (4 if config.pingpong else 4 * config.consumers)
-    return max(warps * (dealt.splits - 1), 1) * (config.accumulators + 1) * 128
+    return max(warps * (dealt.splits - 1), 1) * (config.sums + 1) * 128

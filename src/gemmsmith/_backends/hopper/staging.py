@@ -38,6 +38,7 @@ class Staging:
     vector_bytes: int  # of one consumer
     exchange_bytes: int
     queue_bytes: int
+    transposed_bytes: int  # through which a swapped sum passes
     recomputes: bool = False  # each pass over a span starts from acc, and keeps nothing else of the one before
 
     @property
@@ -57,8 +58,12 @@ class Staging:
         return self.vectors_at + self.warps // 4 * self.vector_bytes
 
     @property
-    def barriers_at(self) -> int:
+    def transposed_at(self) -> int:
         return self.exchange_at + self.exchange_bytes
+
+    @property
+    def barriers_at(self) -> int:
+        return self.transposed_at + self.transposed_bytes
 
     @property
     def load_barriers_at(self) -> int:
@@ -119,6 +124,7 @@ def _least(config: Config, demand: Demand, width: int) -> Staging:
         vector_bytes=config.consumer_rows * demand.row_vector_bytes + groups * demand.column_vector_bytes,
         exchange_bytes=8 * 4 * 8 * max(tall, default=0),  # eight warps, four lanes, and states of up to 8 bytes
         queue_bytes=QUEUE_BYTES if demand.ragged else 0,
+        transposed_bytes=min(config.block_m, 128) * 256 * config.feed.is_swapped,
     )
 
 

@@ -9,6 +9,7 @@ from functools import cached_property
 
 from gemmsmith._backends.hopper.access import Access, Path, Traffic, route
 from gemmsmith._backends.hopper.demand import Demand, demand
+from gemmsmith._backends.hopper.feed import Feed, feed
 from gemmsmith._backends.hopper.operands import Operands, arrange
 from gemmsmith._epilogue.elements import Load
 from gemmsmith._epilogue.plan import Plan
@@ -36,6 +37,10 @@ class Task:
     batch_invariant: bool = False
     only_if: int | None = None  # a loaded node, one bool: where it is false, the first kernel ends at once
     member: Member | None = None
+
+    @cached_property
+    def feed(self) -> Feed:
+        return feed(self.problem, self.plan.columns, self.fast_math)
 
     @cached_property
     def operands(self) -> Operands:
@@ -66,8 +71,8 @@ class Task:
 
     @property
     def depth(self) -> int:
-        """In stages."""
-        return sum(math.ceil(pair.k / 64) for pair in self.problem.pairs)
+        """In lines of A, of 128 bytes. A stage holds one, unless B is decoded."""
+        return sum(math.ceil(pair.k / self.feed.terms) for pair in self.problem.pairs)
 
     @property
     def needs_fixed_width(self) -> bool:
@@ -98,5 +103,6 @@ class Task:
 
     @cached_property
     def demand(self) -> Demand:
-        own = demand(self.plan, self.operands, self.problem.ragged, self.traffic, self.folds, self.batch_invariant)
+        product = self.operands, self.feed, self.problem.ragged
+        own = demand(self.plan, *product, self.traffic, self.folds, self.batch_invariant)
         return replace(own, listed=True) if self.member else own

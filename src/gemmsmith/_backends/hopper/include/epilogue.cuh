@@ -8,7 +8,7 @@
 DEVICE bool is_wanted(const auto& p) { return ONLY_IF < 0 || *static_cast<const bool*>(p.tensors[max(ONLY_IF, 0)]); }
 
 // The accumulators of one span.
-using Parts = float[SPAN][PARTS][ELEMENTS];
+using Parts = Accumulated[SPAN][PARTS][ELEMENTS];
 
 template <class Epilogue>
 DEVICE void request_step(Epilogue& epilogue, const auto& p, Tile tile, const Thread& thread, int number) {
@@ -66,7 +66,7 @@ DEVICE void finish_epilogue(Epilogue& epilogue, const auto& p, Tile tile, Thread
   for (int span = 0; span < STEPS / SPAN; ++span) {
     await_span(thread, span);
     // Where no reduction joins the rows of several warps, one that has none here has nothing to do.
-    if (const Step step(tile, thread, span * SPAN); !(RAGGED_ROWS || (LISTED && !EXCHANGE_BYTES)) || step.row < step.end) {
+    if (const Step step(tile, thread, span * SPAN); !(RAGGED_ROWS || ((LISTED || SWAPPED) && !EXCHANGE_BYTES)) || step.row < step.end) {
       Parts parts;
       select(span, parts);
       epilogue.span(p, step, thread, parts);

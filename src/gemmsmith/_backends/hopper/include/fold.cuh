@@ -10,7 +10,7 @@ DEVICE State swap_lanes(State state, int flipped) {
 }
 
 // The compiler cannot know that this changes nothing, so it keeps nothing that it has computed from `value` before.
-DEVICE float disguised(float value, u32 zero) { return bit_cast<float>(bit_cast<u32>(value) ^ zero); }
+DEVICE Accumulated disguised(Accumulated value, u32 zero) { return bit_cast<Accumulated>(bit_cast<u32>(value) ^ zero); }
 
 // Combines `Terms` values for each element, over aligned blocks of `Rows` (a power of two) by `Groups`. It holds the
 // blocks of `Steps` steps. `Clipped` says that a block may reach past the groups that count.

@@ -12,7 +12,20 @@ constexpr int SLAB_STEPS = TILE_GROUPS / STEP_GROUPS;
 constexpr int STEPS = SLABS * SLAB_STEPS;
 constexpr int ELEMENTS = STEP_GROUPS / 2;
 
-struct Shape {
+// The tensor cores sum int8 exactly.
+using Accumulated = Either<INTEGER_SUMS, int, float>;
+using Sums = Accumulated[SLABS][BLOCK_N / 2];
+
+// A tensor of scales or zero points. A *line* is a row of A or a column of B. Strides are in elements.
+struct ScaleShape {
+  Divisor sharing;  // the operand's lines that share one of these
+  int lines, blocks;
+  u32 group_stride, line_stride, block_stride;
+};
+
+struct ScaleShapes { ScaleShape scales[2]; };
+
+struct Shape : Either<SCALED, ScaleShapes, None> {
   int rows;  // of one product of the batch
   int depth, first_depth;  // in stages: of all pairs of operands, and of the first
   int run;  // how many neighbouring columns belong to one part
@@ -41,6 +54,9 @@ struct Terms {
   int end, count;
 };
 
+// A swapped tile may have fewer rows than its consumers could take.
+DEVICE int clipped(int row, int end) { return BLOCK_M < CONSUMER_ROWS * (PINGPONG ? 1 : CONSUMERS) ? min(row + BLOCK_M, end) : end; }
+
 // Clusters run down a band before they move sideways, so that those in flight share operands in L2. Bands go left and
 // right in turn, so that each starts on the columns of B that were used last.
 DEVICE Tile place_tile(const Shape& shape, u32 within, u32 all_down, u32 rank, auto divide_by_last_band) {
@@ -52,7 +68,7 @@ DEVICE Tile place_tile(const Shape& shape, u32 within, u32 all_down, u32 rank, a
 
 DEVICE Tile locate_tile(const Shape& shape, u32 index, u32 rank) {
   Tile tile = place_tile(shape, shape.in_product.remainder(index), shape.down, rank, [&](u32 rest, u32) { return shape.last_band.quotient(rest); });
-  tile.batch = shape.in_product.quotient(index);
+  tile.batch = shape.in_product.quotient(index), tile.end = clipped(tile.row, tile.end);
   return tile;
 }
 

@@ -1,6 +1,7 @@
 // The persistent kernel: one warp loads, and one or two warpgroups multiply and run the epilogue.
 // `Operands` says what a stage holds and how it is multiplied. A schedule says which tiles there are, and how deep.
 #pragma once
+#include "copying.cuh"
 #include "epilogue.cuh"
 #include "pipeline.cuh"
 #include "ragged.cuh"
@@ -8,7 +9,6 @@
 #include "split.cuh"
 
 constexpr bool RAGGED = RAGGED_ROWS || RAGGED_DEPTH;
-constexpr int FEWEST_SLABS = CONSUMER_ROWS == BLOCK_M * CLUSTER_M;  // a cluster's first consumer always has rows
 
 template <bool ByWarp>
 DEVICE auto schedule_for(const auto& params) {
@@ -49,35 +49,58 @@ DEVICE void produce(const auto& argument) {
     for (int stage = 0; stage < STAGES; ++stage, ring.advance()) ring.await_empty();
 }
 
+template <class Operands>
+DEVICE void copy_by_lanes(const auto& argument, int thread) {
+  await_previous_kernel();
+  if (!is_wanted(argument)) return;
+  Ring ring;
+  for (auto schedule = schedule_for<true>(argument); !schedule.done(); schedule.advance()) {
+    const auto& params = params_of(argument, schedule);
+    const GatheredRows rows(params, schedule.tile(), thread);
+    const Either<SCALED, typename Operands::Staged, Unstaged> scales(params, schedule.tile(), thread);
+#pragma unroll 1
+    for (int k = schedule.start(), end = k + schedule.depth(); k < end; ++k, ring.advance()) {
+      ring.await_empty();
+      rows.copy(params, k, ring.buffer(), thread);
+      scales.copy(params, k, ring.buffer(), thread);
+      arrive_after_copies(Ring::full(ring.stage));
+    }
+  }
+  commit_copies();
+  await_copies<0>();
+}
+
 // `meanwhile(k)` runs while the tensor cores work on stage k. Of ragged rows and of lists, only the slabs that hold any are multiplied.
-template <class Operands, int Slabs = SLABS>
+template <class Operands, int Slabs = Operands::MOST_SLABS>
 DEVICE void accumulate(typename Operands::Accumulator& acc, Ring& ring, int depth, int rows, const Thread& thread, auto meanwhile) {
-  if constexpr ((RAGGED_ROWS || LISTED) && Slabs > FEWEST_SLABS)
-    if (rows <= 64 * (Slabs - 1)) return accumulate<Operands, Slabs - 1>(acc, ring, depth, rows, thread, meanwhile);
+  if constexpr ((RAGGED_ROWS || LISTED) && Slabs > Operands::FEWEST_SLABS)
+    if (rows <= SLAB_ROWS * (Slabs - 1)) return accumulate<Operands, Slabs - 1>(acc, ring, depth, rows, thread, meanwhile);
   u32 previous = 0;
+  if constexpr (!Operands::ASYNCHRONOUS) Operands::template each_sum<Slabs>(acc, [](Accumulated& sum) { sum = 0; });
   Turns::take(thread.consumer());
 #pragma unroll 1
   for (int k = 0; k < depth; ++k, ring.advance()) {
     Turns::fall_behind(thread.consumer(), k, depth);
     ring.await_full();
-    if constexpr (Slabs > 0) Operands::template multiply<Slabs>(acc, ring.buffer(), thread.consumer_row(), k == 0);
+    if constexpr (Slabs > 0) Operands::template multiply<Slabs>(acc, ring.buffer(), thread, k == 0);
+    if (!Operands::ASYNCHRONOUS) Ring::release(ring.stage, thread.lane);
     meanwhile(k);
+    if (!Operands::ASYNCHRONOUS) continue;
     await_products<1>();
     if (k > 0) Ring::release(previous, thread.lane);
     previous = ring.stage;
   }
   Turns::hand_over(thread.consumer(), depth);
+  if (!Operands::ASYNCHRONOUS) return;
   await_products<0>();
-#pragma unroll
-  for (int i = 0; i < Slabs * BLOCK_N / 2; ++i) pin(acc[i / (BLOCK_N / 2)][i % (BLOCK_N / 2)]);
+  Operands::template each_sum<Slabs>(acc, [](Accumulated& sum) { pin(sum); });
   if (!RAGGED || depth > 0) return Ring::release(previous, thread.lane);
-#pragma unroll
-  for (int i = 0; i < Slabs * BLOCK_N / 2; ++i) clear(acc[i / (BLOCK_N / 2)][i % (BLOCK_N / 2)], depth);
+  Operands::template each_sum<Slabs>(acc, [&](Accumulated& sum) { clear(sum, depth); });
 }
 
 // Registers cannot be indexed. An epilogue too long to unroll finds its span's accumulators by branching.
 template <int First, int Count>
-DEVICE void select_span(int span, const float (&acc)[SLABS][BLOCK_N / 2], Parts& parts) {
+DEVICE void select_span(int span, const Sums& acc, Parts& parts) {
   if constexpr (Count > 1) {
     if (span < First + Count / 2) select_span<First, Count / 2>(span, acc, parts);
     else select_span<First + Count / 2, Count - Count / 2>(span, acc, parts);
@@ -85,7 +108,7 @@ DEVICE void select_span(int span, const float (&acc)[SLABS][BLOCK_N / 2], Parts&
 #pragma unroll
     for (int i = 0; i < SPAN * PARTS * ELEMENTS; ++i) {
       const int s = i / (PARTS * ELEMENTS), part = i / ELEMENTS % PARTS, e = i % ELEMENTS, step = First * SPAN + s;
-      const float value = acc[step / SLAB_STEPS][element_register(step % SLAB_STEPS, part, e)];
+      const Accumulated value = acc[step / SLAB_STEPS][element_register(step % SLAB_STEPS, part, e)];
       parts[s][part][e] = UNROLL || STEPS == SPAN ? value : copy_here(value);
     }
   }
@@ -116,18 +139,20 @@ DEVICE void consume(const Params& argument, Thread thread) {
     const int depth = schedule.depth();
     const bool finishes = schedule.finishes();
     const int pace = depth >= 4 * LOAD_STEPS ? 2 : 0, turn = thread.warp % 4 >> 2 - pace;  // in a long sum, warps take turns
-    accumulate<Operands>(acc, ring, depth, tile.end - tile.row - thread.consumer_row(), thread, [&](int k) {
+    accumulate<Operands>(acc, ring, depth, tile.end - tile.row - Operands::first_row(thread), thread, [&](int k) {
       if (finishes && (k & (1 << pace) - 1) == turn) look_ahead(epilogue, params, tile, thread, k >> pace);
     });
     if constexpr (SPLIT) {
       if (schedule.is_split()) {
-        const Shares shares(params.tensors[WORKSPACE], schedule, tile, thread);
+        const Shares<Operands> shares(params.tensors[WORKSPACE], schedule, tile, thread);
         if (finishes) shares.gather(acc);
         else shares.give(schedule.share(), acc);
       }
     }
     if (finishes)
-      finish_epilogue(epilogue, params, tile, thread, depth, [&](int span, Parts& parts) { select_span<0, STEPS / SPAN>(span, acc, parts); });
+      Operands::finish(acc, thread, [&](const Sums& sums) {
+        finish_epilogue(epilogue, params, tile, thread, depth, [&](int span, Parts& parts) { select_span<0, STEPS / SPAN>(span, sums, parts); });
+      });
     schedule.advance();
     pass_tile();
   }
@@ -152,8 +177,8 @@ DEVICE void run_product(const Params& params) {
     if (warp == 0 && elected()) produce<Operands>(params);
     if constexpr (RAGGED)
       if (warp == 1) deal_jobs(params, threadIdx.x % 32);
-    if constexpr (GATHER_WARPS > 0)
-      if (warp >= 4 - GATHER_WARPS) gather_rows(params, threadIdx.x - 32 * (4 - GATHER_WARPS));
+    if constexpr (COPYING_WARPS > 0)
+      if (warp >= 4 - COPYING_WARPS) copy_by_lanes<Operands>(params, threadIdx.x - 32 * (4 - COPYING_WARPS));
   } else {
     if constexpr (CONSUMERS > 1) grow_registers<CONSUMER_REGISTERS>();
     consume<Operands, Epilogue>(params, Thread{warp - 4, int(threadIdx.x % 32)});

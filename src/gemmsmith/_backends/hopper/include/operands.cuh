@@ -1,13 +1,15 @@
-// 16-bit operands: how a stage of them is loaded, and multiplied.
+// How a stage of operands is loaded.
 #pragma once
 #include "geometry.cuh"
 #include "ptx.cuh"
 
-// One operand's share of a stage: `Size` rows of A or columns of B, 64 deep, loaded in boxes `Box` wide.
+// One operand's share of a stage: `Size` rows of A or columns of B, `Depth` bytes of each, in boxes `Box` wide.
 // `Shared` says that both blocks of the cluster need the same data: each then loads one half, for both.
-template <bool KMajor, int Size, int Box, bool Shared>
+template <bool KMajor, int Size, int Box, bool Shared, int Depth>
 struct Operand {
-  static constexpr int BYTES = Size * 128;
+  static constexpr int BYTES = Size * Depth;
+  // A line runs along K for up to 128 bytes, or else is one box wide. A deeper stage has several *panels* of lines.
+  static constexpr int LINE = !KMajor ? Box * 2 : Depth < 128 ? Depth : 128;
   static constexpr int UNROLLED = 6;  // the corners of more boxes would not fit in the producer's registers
 
   // Where K-major, the first line that this block loads.
@@ -20,7 +22,8 @@ struct Operand {
 #pragma unroll(MINE / Box <= UNROLLED ? UNROLLED : 1)
       for (int box = 0; box < MINE; box += Box) {
         const int at = first() + box;
-        visit(at * 128, k, place(at));
+#pragma unroll
+        for (int panel = 0; panel < Depth / LINE; ++panel) visit((panel * Size + at) * LINE, k + panel * 64, place(at));
       }
     } else {
       const int half = Shared ? blockIdx.x % 2 : 0;
@@ -30,9 +33,6 @@ struct Operand {
   }
 
   // wgmma's descriptor, in units of 16 bytes: address, distance between boxes, distance between sets of 8 lines, swizzle.
-  // A line is 64 values along K, or else one box wide.
-  static constexpr u32 LINE = KMajor ? 128 : Box * 2;
-
   DEVICE static u64 descriptor(u32 buffer, int slice) {
     constexpr u32 BOXES = KMajor ? 1 : Box * 8, SWIZZLE = LINE == 128 ? 1 : LINE == 64 ? 2 : 3;
     const u32 low = buffer + slice * (KMajor ? 2 : LINE) + (BOXES << 16), high = LINE / 2 | SWIZZLE << 30;
@@ -40,10 +40,11 @@ struct Operand {
   }
 };
 
-struct HalfOperands {
-  using A = Operand<A_K_MAJOR, BLOCK_M, A_BOX, CLUSTER_N == 2>;
-  using B = Operand<B_K_MAJOR, BLOCK_N, B_BOX, CLUSTER_M == 2>;
-  using Accumulator = float[SLABS][BLOCK_N / 2];
+// A stage holds `Depth` bytes of each column of B.
+template <int Depth>
+struct LoadedOperands {
+  using A = Operand<A_K_MAJOR, BLOCK_M, A_BOX, CLUSTER_N == 2, 128 * PANELS>;
+  using B = Operand<B_K_MAJOR, BLOCK_N, B_BOX, CLUSTER_M == 2, Depth>;
 
   // One tile's requests. With narrow tiles the producer has 100 cycles a stage, so what can be is worked out once.
   struct Loader {
@@ -56,7 +57,7 @@ struct HalfOperands {
     u64 a_policy = cache_policy(shape.read_once & 1), b_policy = cache_policy(shape.read_once & 2);
     // The copy engine takes 9 cycles to fill a row that is out of bounds, and 1 to load one. So rows past the last of A
     // are not asked for: the third map's box ends with them. What a stage holds in their place is never used.
-    u32 bytes = B::BYTES + (GATHER_WARPS ? 0 : A_K_MAJOR ? loaded_rows() * 128 : A::BYTES);
+    u32 bytes = B::BYTES + (GATHERS ? 0 : A_K_MAJOR ? loaded_rows() * 128 * PANELS : A::BYTES);
 
     // Ragged rows may end anywhere, so they come in whole boxes, and the third map's has FEW_ROWS.
     DEVICE int loaded_rows() const {
@@ -84,10 +85,10 @@ struct HalfOperands {
       const int k = (stage - pair * shape.first_depth) * BLOCK_K + (RAGGED_DEPTH ? FAR - terms.count : 0);
       const Side left = pair ? c : a, right = pair ? d : b;
       if (OfB)
-        B::boxes([&](int at) { return b_column(shape, tile.group, at); }, k, [&](u32 to, int x, int y) {
+        B::boxes([&](int at) { return b_column(shape, tile.group, at); }, SWAPPED ? stage * Depth : k, [&](u32 to, int x, int y) {
           visit(A::BYTES + to, CLUSTER_M == 2, *right.map, b_policy, x, y, right.inner, right.outer);
         });
-      if (OfA && !GATHER_WARPS)
+      if (OfA && !GATHERS)
         A::boxes([&](int at) { return tile.row + at; }, k, [&](u32 to, int x, int y) {
           if (!A_K_MAJOR || (CLUSTER == 1 && !RAGGED_ROWS) || y < tile.end)
             visit(to, CLUSTER_N == 2, *left.map, a_policy, x, y, left.inner, left.outer);
@@ -111,17 +112,4 @@ struct HalfOperands {
       for (int k = start + tile.row / (BLOCK_M * CLUSTER_M); k < end; k += shape.down) boxes<false, true>(k, visit);
     }
   };
-
-  // Starts one stage's products, for `Slabs` from `first_row`. A tile's first one overwrites the accumulator.
-  template <int Slabs>
-  DEVICE static void multiply(Accumulator& acc, u32 buffer, int first_row, bool first_stage) {
-    const u32 start = (shared_address(buffer) & 0x3FFFF) / 16, a = start + first_row * 8, b = start + A::BYTES / 16;
-    begin_products();
-#pragma unroll
-    for (int slice = 0; slice < BLOCK_K / 16; ++slice)
-#pragma unroll
-      for (int slab = 0; slab < Slabs; ++slab)
-        wgmma(acc[slab], A::descriptor(a + slab * 512, slice), B::descriptor(b, slice), !first_stage || slice > 0);
-    commit_products();
-  }
 };

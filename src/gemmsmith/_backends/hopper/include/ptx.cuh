@@ -141,7 +141,11 @@ DEVICE void copy_16_bytes(u32 to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
 }
 
-// The same, and L2 also fetches the next line, which a later stage will ask for.
+DEVICE void copy_4_bytes(u32 to, const void* from, int bytes) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
+}
+
+// As copy_16_bytes, and L2 also fetches the next line, which a later stage will ask for.
 DEVICE void copy_ahead(u32 to, const void* from, int bytes) {
   asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
 }
@@ -178,13 +182,39 @@ DEVICE void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" 
 
 // The compiler does not know that a wait changes the accumulators. This keeps their readers below it.
 DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+DEVICE void pin(int& value) { asm volatile("" : "+r"(value)::"memory"); }
+
+// The same keeps the writers of wgmma's left operand above its fence.
+DEVICE void pin(u32& value) { asm volatile("" : "+r"(value)); }
 
 // A zero that ptxas could see would get a register of its own, and a tile of them would spill.
 DEVICE void clear(float& value, int zero) { asm volatile("and.b32 %0, %0, %1;" : "+f"(value) : "r"(zero)); }
+DEVICE void clear(int& value, int zero) { asm volatile("and.b32 %0, %0, %1;" : "+r"(value) : "r"(zero)); }
 
 // A copy that the compiler must leave in its branch.
 DEVICE float copy_here(float value) {
   float copy;
   asm volatile("mov.b32 %0, %1;" : "=f"(copy) : "f"(value));
   return copy;
+}
+
+DEVICE int copy_here(int value) { return bit_cast<int>(copy_here(bit_cast<float>(value))); }
+
+// Arithmetic on pairs of 16-bit floats.
+
+#define ON_PAIRS(instruction, sources, ...)                                                      \
+  u32 result;                                                                                    \
+  if constexpr (is_same<Half, bf16>) asm(instruction ".rn.bf16x2 %0, " sources ";" : "=r"(result) : __VA_ARGS__); \
+  else asm(instruction ".rn.f16x2 %0, " sources ";" : "=r"(result) : __VA_ARGS__);               \
+  return result
+
+template <class Half> DEVICE u32 subtract_pairs(u32 a, u32 b) { ON_PAIRS("sub", "%1, %2", "r"(a), "r"(b)); }
+template <class Half> DEVICE u32 multiply_pairs(u32 a, u32 b) { ON_PAIRS("mul", "%1, %2", "r"(a), "r"(b)); }
+template <class Half> DEVICE u32 multiply_add_pairs(u32 a, u32 b, u32 c) { ON_PAIRS("fma", "%1, %2, %3", "r"(a), "r"(b), "r"(c)); }
+
+// With two constants, the compiler would make two instructions of it.
+DEVICE u32 and_or(u32 value, u32 mask, u32 bits) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
+  return result;
 }

@@ -8,7 +8,7 @@ struct alignas(16) Job {
   Terms terms;  // with a negative count once there are no more jobs
 };
 
-// A place in the queue. Its readers are the producer, the warps that gather, and the consumers' warps.
+// A place in the queue. Its readers are the producer, the copying warps, and the consumers' warps.
 struct Queue {
   static constexpr u32 SLOTS = 4;
   u32 passed = 0;
@@ -17,7 +17,7 @@ struct Queue {
   DEVICE static u32 empty(u32 slot) { return full(SLOTS + slot); }
 
   DEVICE static void init() {
-    for (u32 slot = 0; slot < SLOTS; ++slot) init_barrier(full(slot), 1), init_barrier(empty(slot), 1 + GATHER_WARPS + 4 * CONSUMERS);
+    for (u32 slot = 0; slot < SLOTS; ++slot) init_barrier(full(slot), 1), init_barrier(empty(slot), 1 + COPYING_WARPS + 4 * CONSUMERS);
   }
 
   DEVICE void put(const Job& job) {
@@ -82,7 +82,7 @@ DEVICE void deal_jobs(const auto& p, int lane) {
       const u32 own_down = __shfl_sync(~0u, down, owner), within = index - __shfl_sync(~0u, jobs, owner) + own_down * shape.across;
       Tile tile = place_tile(shape, within, own_down, blockIdx.x % CLUSTER, [](u32 rest, u32 height) { return rest / height; });
       tile.batch = groups.first + owner < shape.groups ? groups.first + owner : -1;
-      if (RAGGED_ROWS) tile.row += start, tile.end = end;
+      if (RAGGED_ROWS) tile.row += start, tile.end = clipped(tile.row, end);
       if (RAGGED_ROWS && CLUSTER_M == 2) {  // the two blocks share a group's last rows evenly
         const int rank = blockIdx.x % 2, top = tile.row - rank * BLOCK_M, half = min(u32(end - top + 127) / 128 * 64, u32(BLOCK_M));
         tile.row = top + rank * half, tile.end = min(tile.row + half, end);
@@ -108,33 +108,3 @@ struct RaggedSchedule {
   DEVICE int depth() const { return u32(job.terms.count + BLOCK_K - 1) / BLOCK_K; }
   DEVICE bool finishes() const { return true; }
 };
-
-// The copy engine cannot gather, so these warps copy A: eight lanes to the 128 bytes that a stage holds of a row.
-DEVICE void gather_rows(const auto& p, int thread) {
-  constexpr int TOGETHER = GATHER_WARPS ? 4 * GATHER_WARPS : 1, ROUNDS = BLOCK_M / TOGETHER;
-  const u32 place = swizzled<128>(thread / 8, thread % 8 * 16);
-  Ring ring;
-  await_previous_kernel();
-  for (RaggedSchedule<true> schedule; !schedule.done(); schedule.advance()) {
-    const Tile tile = schedule.tile();
-    const int rows = tile.end - tile.row;
-    u32 sources[ROUNDS];
-#pragma unroll
-    for (int round = 0; round < ROUNDS; ++round)
-      sources[round] = static_cast<const int*>(p.tensors[3])[min(tile.row + round * TOGETHER + thread / 8, tile.end - 1)];
-#pragma unroll 1
-    for (int term = thread % 8 * 8, end = term + schedule.depth() * BLOCK_K; term < end; term += BLOCK_K, ring.advance()) {
-      const char* column = static_cast<const char*>(p.tensors[0]) + 2 * term;
-      const int bytes = 2 * min(max(p.shape.terms - term, 0), 8);
-      ring.await_empty();
-#pragma unroll
-      for (int round = 0; round < ROUNDS; ++round) {
-        if (round % 2 == 0 && round * TOGETHER >= rows) break;
-        copy_ahead(ring.buffer() + place + round * TOGETHER * 128, column + u64(sources[round]) * p.shape.source_pitch, bytes);
-      }
-      arrive_after_copies(Ring::full(ring.stage));
-    }
-  }
-  commit_copies();
-  await_copies<0>();
-}

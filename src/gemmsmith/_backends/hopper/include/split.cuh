@@ -5,9 +5,11 @@
 #pragma once
 #include "window.cuh"
 
+template <class Operands>
 struct Shares {
-  struct alignas(16) Four { float values[4]; };
-  static constexpr int SLAB_FOURS = BLOCK_N / 8, FOURS = SLABS * SLAB_FOURS;
+  using Accumulator = typename Operands::Accumulator;
+  struct alignas(16) Four { Accumulated values[4]; };
+  static constexpr int SLAB_FOURS = (SWAPPED ? BLOCK_M : BLOCK_N) / 8, FOURS = sizeof(Accumulator) / sizeof(Four);
   // One warp's share is a line for its flags, and then its accumulators.
   static constexpr int BYTES = 128 + FOURS * 32 * sizeof(Four);
   static constexpr int GIVEN = 0, HELPED = 1;
@@ -29,7 +31,7 @@ struct Shares {
       : count(schedule.shape.splits.value - 1), helpers(schedule.shape.helpers), lane(thread.lane) {
     const u32 warp = (schedule.split_tile() * CLUSTER + blockIdx.x % CLUSTER) * TILE_WARPS + thread.warp % TILE_WARPS;
     first = static_cast<char*>(workspace) + u64(warp) * count * BYTES;
-    rows_left = tile.end - Step(tile, thread, 0).row - thread.lane / 4;
+    rows_left = Operands::rows_left(tile, thread);
   }
 
   DEVICE u64* flag(u32 share, int which) const { return reinterpret_cast<u64*>(first + u64(share) * BYTES) + which; }
@@ -51,10 +53,10 @@ struct Shares {
     if (lane == 0) store_release(flag, mark(flag) ^ answer);
   }
 
-  DEVICE void give(u32 share, const float (&acc)[SLABS][BLOCK_N / 2]) const {
+  DEVICE void give(u32 share, const Accumulator& acc) const {
 #pragma unroll
     for (int i = 0; i < FOURS; ++i) {
-      const float* values = &acc[i / SLAB_FOURS][i % SLAB_FOURS * 4];
+      const Accumulated* values = &acc[i / SLAB_FOURS][i % SLAB_FOURS * 4];
       if (is_inside(i)) four(share, i) = {values[0], values[1], values[2], values[3]};
     }
     raise(flag(share, GIVEN), true);
@@ -87,7 +89,7 @@ struct Shares {
 
   // Adds `Fours` of each of `Count` shares, or of as many as there are before `end`.
   template <int Count, int Fours>
-  DEVICE void add(float* sums, u32 share, u32 end, int first_four) const {
+  DEVICE void add(Accumulated* sums, u32 share, u32 end, int first_four) const {
     Four given[Count * Fours] = {};
 #pragma unroll
     for (int i = 0; i < Count * Fours; ++i)
@@ -97,7 +99,7 @@ struct Shares {
     for (int i = 0; i < Count * Fours * 4; ++i) sums[i % (Fours * 4)] += given[i / 4].values[i % 4];
   }
 
-  DEVICE void gather(float (&acc)[SLABS][BLOCK_N / 2]) const {
+  DEVICE void gather(Accumulator& acc) const {
     await([&] { return all_are_given(); });
     u32 gave_up = 0;
     if (helpers) {

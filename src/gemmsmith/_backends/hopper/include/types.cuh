@@ -33,6 +33,11 @@ struct Divisor {
 template <class A, class B> constexpr bool is_same = false;
 template <class A> constexpr bool is_same<A, A> = true;
 
+template <bool First, class A, class B> struct Chosen { using Type = A; };
+template <class A, class B> struct Chosen<false, A, B> { using Type = B; };
+template <bool First, class A, class B> using Either = typename Chosen<First, A, B>::Type;
+struct None {};
+
 template <class To, class From>
 DEVICE To bit_cast(From from) {
   static_assert(sizeof(To) == sizeof(From));

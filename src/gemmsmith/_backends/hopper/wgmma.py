@@ -1,0 +1,65 @@
+"""Writes the tensor cores' instruction, whose list of registers depends on the tile."""
+
+from __future__ import annotations
+
+import torch
+
+from gemmsmith._backends.hopper.config import Config
+from gemmsmith._backends.hopper.task import Task
+
+PTX_TYPES = {
+    torch.bfloat16: "bf16",
+    torch.float16: "f16",
+    torch.int8: "s8",
+    torch.float8_e4m3fn: "e4m3",
+    torch.float8_e5m2: "e5m2",
+}
+FUNCTION = "__device__ __forceinline__ void wgmma"
+
+
+def definitions(task: Task, config: Config) -> str:
+    pair = task.problem.pairs[0]
+    if not config.feed.is_swapped:
+        return _from_shared_memory(task, config.wgmma_n, PTX_TYPES[pair.a.dtype], PTX_TYPES[pair.b.dtype])
+    step = config.slab_rows if task.demand.ragged or task.demand.listed else config.block_m
+    parameters = f"(float (&d)[{config.block_m // 2}], const unsigned (&a)[4], unsigned long long b, int keep)"
+    lines = [
+        "// d = a * b + (keep ? d : 0), for 64 columns of B in registers, 16 of K, and the first `Rows` of A.",
+        f"template <int Rows> {FUNCTION}{parameters};",
+    ]
+    for rows in range(step, config.block_m + 1, step):
+        at, kind = rows // 2, PTX_TYPES[pair.a.dtype]
+        sources = f"{{%{at}, %{at + 1}, %{at + 2}, %{at + 3}}}, %{at + 4}, keep, 1, 1, 0"
+        inputs = [*(f'"r"(a[{i}])' for i in range(4)), '"l"(b)']
+        body = _statement(rows, f"k16.f32.{kind}.{kind}", "f", sources, inputs)
+        lines.append(f"template <> {FUNCTION}<{rows}>{parameters} {{\n{body}\n}}")
+    return "\n".join(lines)
+
+
+def _from_shared_memory(task: Task, width: int, a: str, b: str) -> str:
+    count, is_integer, is_half = width // 2, a == "s8", a.endswith("16")
+    flags = "" if is_integer else ", 1, 1"
+    if is_half:
+        flags += "".join(f", {int(not operand.k_major)}" for operand in (task.operands.a, task.operands.b))
+    types = f"k{16 if is_half else 32}.{'s32' if is_integer else 'f32'}.{a}.{b}"
+    sources = f"%{count}, %{count + 1}, keep{flags}"
+    return f"""\
+// d = a * b + (keep ? d : 0), for 64 rows and 32 bytes of K.
+{FUNCTION}({"int" if is_integer else "float"} (&d)[{count}], unsigned long long a, unsigned long long b, int keep) {{
+{_statement(width, types, "r" if is_integer else "f", sources, ['"l"(a)', '"l"(b)'])}
+}}"""
+
+
+def _statement(width: int, types: str, constraint: str, sources: str, inputs: list[str]) -> str:
+    count = width // 2
+    rows = [range(start, min(start + 8, count)) for start in range(0, count, 8)]
+    registers = ',"\n      "'.join(", ".join(f"%{i}" for i in row) for row in rows)
+    outputs = ",\n        ".join(", ".join(f'"+{constraint}"(d[{i}])' for i in row) for row in rows)
+    return f"""\
+  asm volatile(
+      "{{.reg .pred keep; setp.ne.b32 keep, %{count + len(inputs)}, 0;"
+      "wgmma.mma_async.sync.aligned.m64n{width}{types} {{"
+      "{registers}"
+      "}}, {sources};}}"
+      : {outputs}
+      : {", ".join(inputs)}, "r"(keep));"""
