@@ -105,6 +105,8 @@ template <> constexpr bool is_bfloat<bf16> = true;
 template <class Half> u32 multiply_add_pairs(u32 a, u32 b, u32 c) { return emulator::multiply_add_pairs(a, b, c, is_bfloat<Half>); }
 template <class Half> u32 multiply_pairs(u32 a, u32 b) { return multiply_add_pairs<Half>(a, b, 0x8000'8000); }
 template <class Half> u32 subtract_pairs(u32 a, u32 b) { return multiply_add_pairs<Half>(b, is_bfloat<Half> ? 0xbf80'bf80 : 0xbc00'bc00, a); }
+inline u32 twice(u32 pair, int which) { return (pair >> 16 * which & 0xffff) * 0x1'0001; }
+inline u32 larger_halves(u32 a, u32 b) { return max(a & 0xffff, b & 0xffff) | max(a >> 16, b >> 16) << 16; }
 inline u32 and_or(u32 value, u32 mask, u32 bits) { return (value & mask) | bits; }
 
 inline u32 __byte_perm(u32 low, u32 high, u32 selector) {

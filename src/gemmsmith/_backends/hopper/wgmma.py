@@ -22,18 +22,19 @@ def definitions(task: Task, config: Config) -> str:
     if not config.feed.is_swapped:
         return _from_shared_memory(task, config.wgmma_n, PTX_TYPES[pair.a.dtype], PTX_TYPES[pair.b.dtype])
     step = config.slab_rows if task.demand.ragged or task.demand.listed else config.block_m
-    parameters = f"(float (&d)[{config.block_m // 2}], const unsigned (&a)[4], unsigned long long b, int keep)"
-    lines = [
-        "// d = a * b + (keep ? d : 0), for 64 columns of B in registers, 16 of K, and the first `Rows` of A.",
-        f"template <int Rows> {FUNCTION}{parameters};",
-    ]
-    for rows in range(step, config.block_m + 1, step):
-        at, kind = rows // 2, PTX_TYPES[pair.a.dtype]
-        sources = f"{{%{at}, %{at + 1}, %{at + 2}, %{at + 3}}}, %{at + 4}, keep, 1, 1, 0"
-        inputs = [*(f'"r"(a[{i}])' for i in range(4)), '"l"(b)']
-        body = _statement(rows, f"k16.f32.{kind}.{kind}", "f", sources, inputs)
-        lines.append(f"template <> {FUNCTION}<{rows}>{parameters} {{\n{body}\n}}")
-    return "\n".join(lines)
+    heights = range(step, config.block_m + 1, step)
+    return "\n\n".join(_from_registers(rows, PTX_TYPES[pair.a.dtype]) for rows in heights)
+
+
+def _from_registers(rows: int, kind: str) -> str:
+    count = rows // 2
+    sources = f"{{%{count}, %{count + 1}, %{count + 2}, %{count + 3}}}, %{count + 4}, keep, 1, 1, 0"
+    inputs = [*(f'"r"(a[{i}])' for i in range(4)), '"l"(b)']
+    return f"""\
+// d = a * b + (keep ? d : 0), for 64 columns of B in registers, 16 of K, and {rows} rows of A.
+{FUNCTION}(float (&d)[{count}], const unsigned (&a)[4], unsigned long long b, int keep) {{
+{_statement(rows, f"k16.f32.{kind}.{kind}", "f", sources, inputs)}
+}}"""
 
 
 def _from_shared_memory(task: Task, width: int, a: str, b: str) -> str:

@@ -14,6 +14,12 @@ struct PromotedOperands : PlainOperands {
   static constexpr int PASSES = BLOCK_N / WGMMA_N;  // over a slab, where registers would not hold a second whole one
 
   template <int Slabs>
+  DEVICE static void with_accumulator(Sums& sums, bool, const Thread&, auto run) {
+    each_sum<Slabs>(sums, [](float& sum) { sum = 0; });
+    run(sums);
+  }
+
+  template <int Slabs>
   DEVICE static void multiply(Accumulator& acc, u32 buffer, const Thread& thread, bool) {
 #pragma unroll
     for (int pass = 0; pass < Slabs * PASSES; ++pass) {

@@ -212,6 +212,20 @@ template <class Half> DEVICE u32 subtract_pairs(u32 a, u32 b) { ON_PAIRS("sub", 
 template <class Half> DEVICE u32 multiply_pairs(u32 a, u32 b) { ON_PAIRS("mul", "%1, %2", "r"(a), "r"(b)); }
 template <class Half> DEVICE u32 multiply_add_pairs(u32 a, u32 b, u32 c) { ON_PAIRS("fma", "%1, %2, %3", "r"(a), "r"(b), "r"(c)); }
 
+// The low or the high half of a pair, in both places. ptxas folds it into the instruction that reads it.
+DEVICE u32 twice(u32 pair, int which) {
+  u32 result;
+  if (which) asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high};}" : "=r"(result) : "r"(pair));
+  else asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low};}" : "=r"(result) : "r"(pair));
+  return result;
+}
+
+DEVICE u32 larger_halves(u32 a, u32 b) {
+  u32 result;
+  asm("max.u16x2 %0, %1, %2;" : "=r"(result) : "r"(a), "r"(b));
+  return result;
+}
+
 // With two constants, the compiler would make two instructions of it.
 DEVICE u32 and_or(u32 value, u32 mask, u32 bits) {
   u32 result;

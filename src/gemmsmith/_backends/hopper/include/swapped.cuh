@@ -26,27 +26,36 @@ struct SwappedOperands : LoadedOperands<IS_PACKED<Code> ? BLOCK_K / 2 : BLOCK_K>
   DEVICE static int rows_left(Tile, const Thread&) { return 1 << 30; }  // every register may hold a sum
 
   template <int Slabs>
-  DEVICE static void each_sum(Accumulator& acc, auto visit) {
+  DEVICE static void each_sum(auto& acc, auto visit) {
 #pragma unroll
     for (int i = 0; i < SHEETS * Slabs * SLAB_ROWS / 2; ++i) visit(acc[i % SHEETS][i / SHEETS]);
+  }
+
+  template <int Slabs>
+  DEVICE static void with_accumulator(Sums& sums, bool finishes, const Thread& thread, auto run) {
+    // Were the first product to overwrite them, they would count as live through the last tile's epilogue.
+    float acc[SHEETS][Slabs * SLAB_ROWS / 2];
+    each_sum<Slabs>(acc, [](float& sum) { pin(sum = 0); });
+    run(acc);
+    if (finishes) transpose<Slabs * SLAB_ROWS>(acc, sums, thread);
   }
 
   // A thread's two rows of wgmma's left operand are neighbouring columns of B, so one load brings both their scales.
   DEVICE static int first_column(const Thread& thread, int sheet) { return (thread.consumer() * SHEETS + sheet) * 64 + thread.warp % 4 * 16; }
 
   template <class Staged, class Type>
-  DEVICE static Pair<Type> pair_of(u32 buffer, int slice, int column) {
+  DEVICE static Pair<Type> pair_of(u32 buffer, u32 slice, int column) {
     if constexpr (is_same<Type, None>) return {};
     else return shared<Pair<Type>>(buffer + Staged::offset(slice * 16 / SCALE_TERMS, column));
   }
 
   template <int Slabs>
-  DEVICE static void multiply(Accumulator& acc, u32 buffer, const Thread& thread, bool first_stage) {
+  DEVICE static void multiply(auto& acc, u32 buffer, const Thread& thread, bool) {
     const u32 start = (shared_address(buffer) & 0x3FFFF) / 16, codes = buffer + A::BYTES;
     const int lane = thread.lane;
     u32 words[SHEETS][4];  // of 64 terms: for each 32 of them, each of the two columns
-    Pair<Scale> scales[SHEETS];
-    Pair<Zero> zeros[SHEETS];
+    Decode decode[SHEETS];
+    u32 quad_scales[SHEETS];
 #pragma unroll
     for (int first = 0; first < BLOCK_K / 16; first += BATCH) {
       u32 left[BATCH][SHEETS][4];
@@ -55,14 +64,17 @@ struct SwappedOperands : LoadedOperands<IS_PACKED<Code> ? BLOCK_K / 2 : BLOCK_K>
         const int slice = first + i / SHEETS, sheet = i % SHEETS, column = first_column(thread, sheet) + lane / 4 * 2;
         if (IS_PACKED<Code> && slice % 4 == 0)
           load_matrix(codes + swizzled<LINE>(first_column(thread, sheet) + lane % 8 * 2 + lane / 8 % 2, slice * 8 + lane / 16 * 16), words[sheet]);
-        if (slice * 16 % SCALE_TERMS == 0)
-          scales[sheet] = pair_of<OfScales, Scale>(buffer, slice, column), zeros[sheet] = pair_of<OfZeros, Zero>(buffer, slice, column);
-        const Decode decode[2] = {{scales[sheet].low, zeros[sheet].low}, {scales[sheet].high, zeros[sheet].high}};
+        if constexpr (Decode::TAKES_UNIT && SCALE_TERMS == 16) {  // the four lanes that share two columns convert one scale each
+          if (slice % 4 == 0) quad_scales[sheet] = Decode::in_half(pair_of<OfScales, Scale>(buffer, slice + lane % 4, column));
+          decode[sheet].half_scales = __shfl_sync(~0u, quad_scales[sheet], slice % 4, 4);
+        } else if (slice * 16 % SCALE_TERMS == 0) {
+          decode[sheet].start(pair_of<OfScales, Scale>(buffer, slice, column), pair_of<OfZeros, Zero>(buffer, slice, column));
+        }
 #pragma unroll
         for (int r = 0; r < 4; ++r) {
           const u32 bits = IS_PACKED<Code> ? words[sheet][slice % 4 / 2 * 2 + r % 2]
                                            : shared<u16>(codes + swizzled<LINE>(column + r % 2, slice * 16) + r / 2 * 8 + lane % 4 * 2);
-          pin(left[i / SHEETS][sheet][r] = decode[r % 2](bits, slice % 2 * 2 + r / 2));
+          pin(left[i / SHEETS][sheet][r] = decode[sheet](r % 2, bits, slice % 2 * 2 + r / 2));
         }
       }
       begin_products();
@@ -70,22 +82,22 @@ struct SwappedOperands : LoadedOperands<IS_PACKED<Code> ? BLOCK_K / 2 : BLOCK_K>
       for (int i = 0; i < BATCH * SHEETS; ++i) {
         const int slice = first + i / SHEETS;
         const u64 rows = A::descriptor(start + slice / 4 * BLOCK_M * 8, slice % 4);
-        wgmma<Slabs * SLAB_ROWS>(acc[i % SHEETS], left[i / SHEETS][i % SHEETS], rows, !first_stage || slice > 0);
+        wgmma(acc[i % SHEETS], left[i / SHEETS][i % SHEETS], rows, true);
       }
       commit_products();
       if (first + BATCH < BLOCK_K / 16) await_products<1>();
     }
   }
 
-  // The buffer has a line of 128 sums for each row. Neither side's half-warp meets a bank twice.
-  DEVICE static Pair<float>& transposed(int row, int column) {
-    return shared<Pair<float>>(TRANSPOSED_AT + row * 512 + (column * 4 ^ (row + row / 4) % 4 * 32));
+  // The buffer has eight rows of 128 sums for each warp, and a line is 32 sums. No half-warp meets a bank twice.
+  DEVICE static Pair<float>& transposed(u32 warp, u32 row, u32 line, u32 column) {
+    return shared<Pair<float>>(TRANSPOSED_AT + warp * 4096 + line * 128 + (row * 512 + (column * 4 ^ (row + row / 4) % 4 * 32)));
   }
 
   // Each round frees as many registers as it fills: of one slab and one sheet, eight rows in every sixteen.
-  DEVICE static void finish(const Accumulator& acc, const Thread& thread, auto epilogue) {
+  template <int Rows>
+  DEVICE static void transpose(const auto& acc, Sums& sums, const Thread& thread) {
     const int r = thread.lane / 4, q = thread.lane % 4, last_warp = min(BLOCK_M / 16, 8) - 1;
-    Sums sums;
 #pragma unroll
     for (int round = 0; round < SLABS * 2 * SHEETS; ++round) {
       const int slab = round / (2 * SHEETS), half = round / SHEETS % 2, sheet = round % SHEETS;
@@ -93,17 +105,17 @@ struct SwappedOperands : LoadedOperands<IS_PACKED<Code> ? BLOCK_K / 2 : BLOCK_K>
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         const int warp = i / 2, row = warp / 4 * CONSUMER_ROWS + slab * 64 + warp % 4 * 16 + half * 8, at = row / 2 + i % 2;
-        if (row < BLOCK_M)
-          transposed(warp * 8 + 2 * q + i % 2, thread.warp * 16 + 2 * r) = {acc[sheet][at] * Decode::REST, acc[sheet][at + 2] * Decode::REST};
+        if (row < Rows)
+          transposed(warp, 2 * q + i % 2, thread.warp / 2, thread.warp % 2 * 16 + 2 * r) =
+              {acc[sheet][at] * Decode::REST, acc[sheet][at + 2] * Decode::REST};
       }
       sync_consumers();
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
         float* to = &sums[slab][(i / 8 * SHEETS + sheet) * 32 + i % 8 * 4 + 2 * half];
-        const Pair<float> pair = transposed(min(thread.warp, last_warp) * 8 + r, i * 8 + 2 * q);
+        const Pair<float> pair = transposed(min(thread.warp, last_warp), r, i / 4, i % 4 * 8 + 2 * q);
         to[0] = pair.low, to[1] = pair.high;
       }
     }
-    epilogue(sums);
   }
 };
