@@ -56,11 +56,6 @@ class Config:
         return self.block_m if self.pingpong else self.block_m // self.consumers
 
     @property
-    def slab_rows(self) -> int:
-        """The step by which the products follow the rows of a short tile."""
-        return 64 if not self.feed.is_swapped else 32 if self.block_m > 64 else 16
-
-    @property
     def accumulators(self) -> int:
         """A thread's, as the epilogue finds them."""
         return self.consumer_rows * self.block_n // 128
@@ -195,6 +190,12 @@ def boxes(config: Config, demand: Demand) -> tuple[int, int]:
 def depth(config: Config, task: Task, pairs: int | None = None) -> int:
     """The stages of a sum, or of its first few pairs of operands."""
     return sum(math.ceil(pair.k / config.block_k) for pair in task.problem.pairs[:pairs])
+
+
+def slab_rows(config: Config, demand: Demand) -> int:
+    """The rows of one wgmma. A swapped one takes the whole tile, unless a short tile can skip some at full speed."""
+    may_skip = (demand.ragged or demand.listed) and config.block_m % 64 == 0
+    return config.block_m if config.feed.is_swapped and not may_skip else 64
 
 
 def scale_run(config: Config, demand: Demand) -> int:

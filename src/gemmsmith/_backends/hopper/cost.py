@@ -14,7 +14,7 @@ import numpy as np
 from numpy import ceil, floor, maximum, minimum, where
 from numpy.typing import NDArray
 
-from gemmsmith._backends.hopper.config import Config, boxes
+from gemmsmith._backends.hopper.config import Config, boxes, slab_rows
 from gemmsmith._backends.hopper.demand import Demand
 from gemmsmith._backends.hopper.schedule import HELPED_BYTES
 from gemmsmith._backends.hopper.staging import Staging, registers
@@ -134,7 +134,7 @@ class Kernels(NamedTuple):
     def of(ways: Sequence[tuple[Config, Staging]], demand: Demand) -> Kernels:
         rows = [
             (
-                *(c.block_m, c.block_n, c.wgmma_n, c.slab_rows, c.line_bytes[0] / 128),
+                *(c.block_m, c.block_n, c.wgmma_n, slab_rows(c, demand), c.line_bytes[0] / 128),
                 *(c.pingpong, c.cluster_m, c.cluster_n, c.stages),
                 *(c.consumers, c.accumulators, *boxes(c, demand)),
                 *(s.step_groups, s.load_steps, s.unroll, registers(c, demand, s)),

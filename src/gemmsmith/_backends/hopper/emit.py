@@ -11,7 +11,7 @@ import torch
 
 from gemmsmith._backends.hopper import wgmma
 from gemmsmith._backends.hopper.arguments import Arguments, TensorMap
-from gemmsmith._backends.hopper.config import Config, boxes, clusters, depth, scale_run
+from gemmsmith._backends.hopper.config import Config, boxes, clusters, depth, scale_run, slab_rows
 from gemmsmith._backends.hopper.emit_epilogue import EpilogueWriter
 from gemmsmith._backends.hopper.feed import operands_type
 from gemmsmith._backends.hopper.partials import Buffer
@@ -48,7 +48,7 @@ def emit(task: Task, config: Config, staging: Staging, buffers: dict[int, Buffer
         bounds = f"__launch_bounds__({threads}, 1)"
         bounds += f" __cluster_dims__({config.cluster}, 1, 1)" * (config.cluster > 1)
         headers = f"pipeline operands copying {FEED_HEADERS[kind]} schedule tickets ragged split mainloop"
-        preamble = wgmma.definitions(task, config)
+        preamble = wgmma.definition(task, config)
         if task.member:
             name, headers = f"{name}_list", f"list list_schedule {headers}"
         constants += _product_constants(task, config, staging, tensors - 1)
@@ -108,7 +108,8 @@ def _product_constants(task: Task, config: Config, staging: Staging, workspace: 
         {"BLOCK_K": config.block_k, "PAIRS": len(task.problem.pairs), "A_BOX": a_box, "B_BOX": b_box},
         {"A_K_MAJOR": task.operands.a.k_major, "B_K_MAJOR": task.operands.b.k_major, "GATHERS": task.demand.gathers},
         {"A_ITEMSIZE": task.operands.a.itemsize, "PANELS": config.line_bytes[0] // 128},
-        {"WGMMA_N": config.wgmma_n, "SLAB_ROWS": config.slab_rows, "TRANSPOSED_AT": staging.transposed_at},
+        {"WGMMA_N": config.wgmma_n, "SLAB_ROWS": slab_rows(config, task.demand)},
+        {"TRANSPOSED_AT": staging.transposed_at},
         *(_scale_constants(task, config) if task.feed.kind != "plain" else ()),
         {"STAGES": config.stages, "STAGE_BYTES": config.stage_bytes, "BARRIERS_AT": staging.barriers_at},
         {"STAGGER": config.stagger, "WORKSPACE": workspace},

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from gemmsmith._backends.hopper.config import Config
+from gemmsmith._backends.hopper.config import Config, slab_rows
 from gemmsmith._backends.hopper.task import Task
 
 PTX_TYPES = {
@@ -17,13 +17,11 @@ PTX_TYPES = {
 FUNCTION = "__device__ __forceinline__ void wgmma"
 
 
-def definitions(task: Task, config: Config) -> str:
+def definition(task: Task, config: Config) -> str:
     pair = task.problem.pairs[0]
     if not config.feed.is_swapped:
         return _from_shared_memory(task, config.wgmma_n, PTX_TYPES[pair.a.dtype], PTX_TYPES[pair.b.dtype])
-    step = config.slab_rows if task.demand.ragged or task.demand.listed else config.block_m
-    heights = range(step, config.block_m + 1, step)
-    return "\n\n".join(_from_registers(rows, PTX_TYPES[pair.a.dtype]) for rows in heights)
+    return _from_registers(slab_rows(config, task.demand), PTX_TYPES[pair.a.dtype])
 
 
 def _from_registers(rows: int, kind: str) -> str:

@@ -70,9 +70,11 @@ DEVICE void copy_by_lanes(const auto& argument, int thread) {
   await_copies<0>();
 }
 
-// `meanwhile(k)` runs while the tensor cores work on stage k.
-template <class Operands, int Slabs>
-DEVICE void accumulate(auto& acc, Ring& ring, int depth, const Thread& thread, auto meanwhile) {
+// `meanwhile(k)` runs while the tensor cores work on stage k. Of ragged rows and of lists, only the slabs that hold any are multiplied.
+template <class Operands, int Slabs = Operands::MOST_SLABS>
+DEVICE void accumulate(typename Operands::Accumulator& acc, Ring& ring, int depth, int rows, const Thread& thread, auto meanwhile) {
+  if constexpr ((RAGGED_ROWS || LISTED) && Slabs > Operands::FEWEST_SLABS)
+    if (rows <= SLAB_ROWS * (Slabs - 1)) return accumulate<Operands, Slabs - 1>(acc, ring, depth, rows, thread, meanwhile);
   u32 previous = 0;
   Turns::take(thread.consumer());
 #pragma unroll 1
@@ -93,14 +95,6 @@ DEVICE void accumulate(auto& acc, Ring& ring, int depth, const Thread& thread, a
   Operands::template each_sum<Slabs>(acc, [](Accumulated& sum) { pin(sum); });
   if (!RAGGED || depth > 0) return Ring::release(previous, thread.lane);
   if constexpr (!SWAPPED) Operands::template each_sum<Slabs>(acc, [&](Accumulated& sum) { clear(sum, depth); });
-}
-
-// Of ragged rows and of lists, only the slabs that hold any are multiplied. Each number of them has a loop of its own.
-template <class Operands, int Slabs = Operands::MOST_SLABS>
-DEVICE void with_slabs(int rows, auto visit) {
-  if constexpr ((RAGGED_ROWS || LISTED) && Slabs > Operands::FEWEST_SLABS)
-    if (rows <= SLAB_ROWS * (Slabs - 1)) return with_slabs<Operands, Slabs - 1>(rows, visit);
-  visit.template operator()<Slabs>();
 }
 
 // Registers cannot be indexed. An epilogue too long to unroll finds its span's accumulators by branching.
@@ -135,6 +129,7 @@ DEVICE void consume(const Params& argument, Thread thread) {
     Turns::hand_over(1, 0);
     pass_tile();
   }
+  typename Operands::Accumulator acc;
   while (!schedule.done()) {
     const auto& params = params_of(argument, schedule);
     const Tile tile = schedule.tile();
@@ -142,23 +137,22 @@ DEVICE void consume(const Params& argument, Thread thread) {
     start_epilogue(epilogue, params, tile, thread);
     const int depth = schedule.depth();
     const bool finishes = schedule.finishes();
+    Operands::start(acc);
     const int pace = depth >= 4 * LOAD_STEPS ? 2 : 0, turn = thread.warp % 4 >> 2 - pace;  // in a long sum, warps take turns
-    Sums sums;
-    with_slabs<Operands>(tile.end - tile.row - Operands::first_row(thread), [&]<int Slabs> {
-      Operands::template with_accumulator<Slabs>(sums, finishes, thread, [&](auto& acc) {
-        accumulate<Operands, Slabs>(acc, ring, depth, thread, [&](int k) {
-          if (finishes && (k & (1 << pace) - 1) == turn) look_ahead(epilogue, params, tile, thread, k >> pace);
-        });
-        if constexpr (SPLIT) {
-          if (!schedule.is_split()) return;
-          const Shares<Operands> shares(params.tensors[WORKSPACE], schedule, tile, thread);
-          if (finishes) shares.gather(acc);
-          else shares.give(schedule.share(), acc);
-        }
-      });
+    accumulate<Operands>(acc, ring, depth, tile.end - tile.row - Operands::first_row(thread), thread, [&](int k) {
+      if (finishes && (k & (1 << pace) - 1) == turn) look_ahead(epilogue, params, tile, thread, k >> pace);
     });
+    if constexpr (SPLIT) {
+      if (schedule.is_split()) {
+        const Shares<Operands> shares(params.tensors[WORKSPACE], schedule, tile, thread);
+        if (finishes) shares.gather(acc);
+        else shares.give(schedule.share(), acc);
+      }
+    }
     if (finishes)
-      finish_epilogue(epilogue, params, tile, thread, depth, [&](int span, Parts& parts) { select_span<0, STEPS / SPAN>(span, sums, parts); });
+      Operands::finish(acc, thread, [&](const Sums& sums) {
+        finish_epilogue(epilogue, params, tile, thread, depth, [&](int span, Parts& parts) { select_span<0, STEPS / SPAN>(span, sums, parts); });
+      });
     schedule.advance();
     pass_tile();
   }

@@ -20,9 +20,7 @@ struct PlainOperands : LoadedOperands<128> {
     for (int i = 0; i < Slabs * BLOCK_N / 2; ++i) visit(acc[i / (BLOCK_N / 2)][i % (BLOCK_N / 2)]);
   }
 
-  // Calls `run` with the registers that the products go to, and then leaves their sums as the epilogue wants them.
-  template <int Slabs>
-  DEVICE static void with_accumulator(Sums& sums, bool finishes, const Thread&, auto run) { run(sums); }
+  DEVICE static void start(Accumulator&) {}
 
   // A *slice* is what one wgmma takes of a stage: 32 bytes of each line.
   DEVICE static void multiply_slice(auto& sums, u32 buffer, int row, int column, int slice, bool keeps) {
@@ -39,4 +37,7 @@ struct PlainOperands : LoadedOperands<128> {
       multiply_slice(acc[i % Slabs], buffer, thread.consumer_row() + i % Slabs * 64, 0, i / Slabs, !first_stage || i >= Slabs);
     commit_products();
   }
+
+  // Hands the finished sums, as the epilogue wants them, to a function.
+  DEVICE static void finish(const Accumulator& acc, const Thread&, auto epilogue) { epilogue(acc); }
 };

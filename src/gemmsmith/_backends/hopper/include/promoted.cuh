@@ -13,11 +13,7 @@ struct PromotedOperands : PlainOperands {
   static constexpr bool ASYNCHRONOUS = false;
   static constexpr int PASSES = BLOCK_N / WGMMA_N;  // over a slab, where registers would not hold a second whole one
 
-  template <int Slabs>
-  DEVICE static void with_accumulator(Sums& sums, bool, const Thread&, auto run) {
-    each_sum<Slabs>(sums, [](float& sum) { sum = 0; });
-    run(sums);
-  }
+  DEVICE static void start(Accumulator& acc) { each_sum<SLABS>(acc, [](float& sum) { sum = 0; }); }
 
   template <int Slabs>
   DEVICE static void multiply(Accumulator& acc, u32 buffer, const Thread& thread, bool) {

@@ -15,30 +15,24 @@ struct SwappedOperands : LoadedOperands<IS_PACKED<Code> ? BLOCK_K / 2 : BLOCK_K>
   using Staged = StagedScales<OfScales, OfZeros, false>;
 
   static constexpr int SHEETS = BLOCK_N / 128, LINE = Loaded::B::LINE;
-  using Accumulator = float[SHEETS][BLOCK_M / 2];
-  // Here a slab is the step by which wgmma's width follows a short tile's rows.
+  // Here a slab is the rows of one wgmma: all the tile's, unless tiles may be short.
   static constexpr int MOST_SLABS = BLOCK_M / SLAB_ROWS, FEWEST_SLABS = 1;
+  using Accumulator = float[MOST_SLABS * SHEETS][SLAB_ROWS / 2];
   static constexpr bool ASYNCHRONOUS = true;
   // While the tensor cores work on one batch of slices, the next is decoded. A stage has an even number of batches.
-  static constexpr int BATCH = BLOCK_K == 64 ? 2 : 4;
+  static constexpr int BATCH = BLOCK_K == 64 || BLOCK_M * SHEETS > 128 ? 2 : 4;
 
   DEVICE static int first_row(const Thread&) { return 0; }
   DEVICE static int rows_left(Tile, const Thread&) { return 1 << 30; }  // every register may hold a sum
 
   template <int Slabs>
-  DEVICE static void each_sum(auto& acc, auto visit) {
+  DEVICE static void each_sum(Accumulator& acc, auto visit) {
 #pragma unroll
-    for (int i = 0; i < SHEETS * Slabs * SLAB_ROWS / 2; ++i) visit(acc[i % SHEETS][i / SHEETS]);
+    for (int i = 0; i < SHEETS * Slabs * SLAB_ROWS / 2; ++i) visit(acc[i / (SLAB_ROWS / 2)][i % (SLAB_ROWS / 2)]);
   }
 
-  template <int Slabs>
-  DEVICE static void with_accumulator(Sums& sums, bool finishes, const Thread& thread, auto run) {
-    // Were the first product to overwrite them, they would count as live through the last tile's epilogue.
-    float acc[SHEETS][Slabs * SLAB_ROWS / 2];
-    each_sum<Slabs>(acc, [](float& sum) { pin(sum = 0); });
-    run(acc);
-    if (finishes) transpose<Slabs * SLAB_ROWS>(acc, sums, thread);
-  }
+  // Were the first product to overwrite them, they would count as live through the last tile's epilogue.
+  DEVICE static void start(Accumulator& acc) { each_sum<MOST_SLABS>(acc, [](float& sum) { pin(sum = 0); }); }
 
   // A thread's two rows of wgmma's left operand are neighbouring columns of B, so one load brings both their scales.
   DEVICE static int first_column(const Thread& thread, int sheet) { return (thread.consumer() * SHEETS + sheet) * 64 + thread.warp % 4 * 16; }
@@ -50,7 +44,7 @@ struct SwappedOperands : LoadedOperands<IS_PACKED<Code> ? BLOCK_K / 2 : BLOCK_K>
   }
 
   template <int Slabs>
-  DEVICE static void multiply(auto& acc, u32 buffer, const Thread& thread, bool) {
+  DEVICE static void multiply(Accumulator& acc, u32 buffer, const Thread& thread, bool) {
     const u32 start = (shared_address(buffer) & 0x3FFFF) / 16, codes = buffer + A::BYTES;
     const int lane = thread.lane;
     u32 words[SHEETS][4];  // of 64 terms: for each 32 of them, each of the two columns
@@ -79,10 +73,10 @@ struct SwappedOperands : LoadedOperands<IS_PACKED<Code> ? BLOCK_K / 2 : BLOCK_K>
       }
       begin_products();
 #pragma unroll
-      for (int i = 0; i < BATCH * SHEETS; ++i) {
-        const int slice = first + i / SHEETS;
-        const u64 rows = A::descriptor(start + slice / 4 * BLOCK_M * 8, slice % 4);
-        wgmma(acc[i % SHEETS], left[i / SHEETS][i % SHEETS], rows, true);
+      for (int i = 0; i < BATCH * Slabs * SHEETS; ++i) {
+        const int slice = first + i / (Slabs * SHEETS), slab = i / SHEETS % Slabs, sheet = i % SHEETS;
+        const u64 rows = A::descriptor(start + (slice / 4 * BLOCK_M + slab * SLAB_ROWS) * 8, slice % 4);
+        wgmma(acc[slab * SHEETS + sheet], left[slice - first][sheet], rows, true);
       }
       commit_products();
       if (first + BATCH < BLOCK_K / 16) await_products<1>();
@@ -95,19 +89,19 @@ struct SwappedOperands : LoadedOperands<IS_PACKED<Code> ? BLOCK_K / 2 : BLOCK_K>
   }
 
   // Each round frees as many registers as it fills: of one slab and one sheet, eight rows in every sixteen.
-  template <int Rows>
-  DEVICE static void transpose(const auto& acc, Sums& sums, const Thread& thread) {
+  DEVICE static void finish(const Accumulator& acc, const Thread& thread, auto epilogue) {
     const int r = thread.lane / 4, q = thread.lane % 4, last_warp = min(BLOCK_M / 16, 8) - 1;
+    Sums sums;
 #pragma unroll
     for (int round = 0; round < SLABS * 2 * SHEETS; ++round) {
       const int slab = round / (2 * SHEETS), half = round / SHEETS % 2, sheet = round % SHEETS;
       sync_consumers();
 #pragma unroll
       for (int i = 0; i < 16; ++i) {
-        const int warp = i / 2, row = warp / 4 * CONSUMER_ROWS + slab * 64 + warp % 4 * 16 + half * 8, at = row / 2 + i % 2;
-        if (row < Rows)
-          transposed(warp, 2 * q + i % 2, thread.warp / 2, thread.warp % 2 * 16 + 2 * r) =
-              {acc[sheet][at] * Decode::REST, acc[sheet][at + 2] * Decode::REST};
+        const int warp = i / 2, row = warp / 4 * CONSUMER_ROWS + slab * 64 + warp % 4 * 16 + half * 8;
+        if (row >= BLOCK_M) continue;
+        const float* own = &acc[row / SLAB_ROWS * SHEETS + sheet][row % SLAB_ROWS / 2 + i % 2];
+        transposed(warp, 2 * q + i % 2, thread.warp / 2, thread.warp % 2 * 16 + 2 * r) = {own[0] * Decode::REST, own[2] * Decode::REST};
       }
       sync_consumers();
 #pragma unroll
@@ -117,5 +111,6 @@ struct SwappedOperands : LoadedOperands<IS_PACKED<Code> ? BLOCK_K / 2 : BLOCK_K>
         to[0] = pair.low, to[1] = pair.high;
       }
     }
+    epilogue(sums);
   }
 };
