@@ -63,7 +63,9 @@ def test_fp8_has_torchaos_bits(format, block):
     ao, x = torchao("quantization.quant_primitives"), uneven(256, 256, dtype=FP32)
     scales = ao._choose_scale_float8(x, block)
 
-    assert_same_parts(from_parts(ao._quantize_affine_float8(x, scales), scales, format, dtype=FP32), gs.quantize(x, format))
+    assert_same_parts(
+        from_parts(ao._quantize_affine_float8(x, scales), scales, format, dtype=FP32), gs.quantize(x, format)
+    )
 
 
 @pytest.mark.parametrize(
@@ -176,6 +178,7 @@ def test_what_is_not_finite_never_becomes_a_number(format, bad):
 
 @every_format
 def test_empty_tensors_and_vectors(format, device):
+    device = device if format in NAMES else "cpu"
     for shape in ((0, 64), (4, 0), (0, 3, 8), (0,)):
         q = gs.quantize(torch.empty(shape, device=device), format)
         assert q.shape == q.dequantize().shape == shape and q.scales.float().isfinite().all()

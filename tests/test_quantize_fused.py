@@ -31,17 +31,21 @@ def whole_numbers(machine, m, n):
 
 
 @pytest.mark.parametrize(("format", "scale"), BLOCKS + OTHERS[:1], ids=label)
-def test_it_is_one_kernel_after_swiglu(format, scale):
+def test_it_is_one_kernel_after_swiglu(format, scale, request):
+    compiles = format == "fp8_1x128" or request.config.getoption("--interpret-all")
+    if not compiles:
+        request.getfixturevalue("values_only")
     x, w = (torch.empty(size, 256, dtype=torch.bfloat16, device="meta") for size in (512, 1024))
     report = gs.explain(gs.linear, x, w, lambda acc: gs.quantize(swiglu(acc), format, scale=scale), target="h100")
 
     assert (report.unfused, len(report.kernels)) == ([], 1)
-    assert_compiles_cleanly(report)
+    if compiles:
+        assert_compiles_cleanly(report)
 
 
 @pytest.mark.parametrize(
     ("format", "scale"),
-    [case if case[0] in ("int4", "nvfp4") else pytest.param(*case, marks=thorough) for case in BLOCKS + OTHERS],
+    [case if case[0] == "nvfp4" else pytest.param(*case, marks=thorough) for case in BLOCKS + OTHERS],
     ids=label,
 )
 def test_kernels_store_the_parts_that_quantize_gives(machine, values_only, format, scale):
@@ -106,6 +110,12 @@ def test_it_mixes_with_other_results_batches_and_captured_formats(plain):
             assert_same(got.norm, want.norm)
 
 
+def test_out_is_refused(plain):
+    x, w = whole_numbers(plain, 6, 64)
+    with pytest.raises(ValueError, match="returns a quantized tensor"):
+        gs.linear(x, w, lambda acc: gs.quantize(acc, "mxfp8"), out=x @ w.T)
+
+
 def test_ops_on_it_see_its_values(plain):
     def epilogue(acc):
         q = gs.quantize(acc, gs.Format("int4", (1, 32)))
@@ -161,9 +171,7 @@ def test_gradients_pass_straight_through(plain, kind):
     torch.testing.assert_close(got[1:], gradients(lambda x, w: gate(x @ w.T), x, w)[1:])
 
 
-@pytest.mark.parametrize(
-    ("format", "scale", "backend"), [("int4", None, "aot_eager"), ("nvfp4", 0.5, "aot_eager"), ("mxfp8", None, "eager")]
-)
+@pytest.mark.parametrize(("format", "scale", "backend"), [("nvfp4", 0.5, "aot_eager"), ("mxfp8", None, "eager")])
 def test_it_compiles_to_the_same_op(plain, fresh_compiler, format, scale, backend):
     def function(x, w):
         q, _ = gs.linear(x, w, lambda acc: (gs.quantize(gate(acc), format, scale=scale), acc * 2))

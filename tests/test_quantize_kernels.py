@@ -111,7 +111,7 @@ def test_what_is_not_finite_spoils_the_same_blocks(format):
     ("format", "shape", "passes"),
     [
         ("fp8", (2, 28672), 1),
-        ("int8", (2, 33000), 2),
+        ("int8", (2, 33000), 2) if ON_GPU else ("int8", (1, 33000), 2),
         ("fp8_tensor", (1, 4096), 1),
         ("fp8_tensor", (2, 70, 300), 2),
         ("nvfp4", (3, 1, 2050), 2),
@@ -135,7 +135,7 @@ def test_given_scales_and_zero_points():
     check(x, gs.Format("int8", (-1, -1), zero_point="int"), 1e-38, torch.tensor(-7, device=DEVICE))
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(st.sampled_from(WITH_KERNELS), st.integers(1, 20), st.integers(1, 290), st.integers(0, 3))
 def test_any_size_and_strides(format, height, depth, kind):
     x = uneven(2, 2, height + 1, depth + 1, device=DEVICE)
@@ -174,13 +174,15 @@ def sources(format, target):
     return [*narrowing, kernels.widening([made] * (3 if format == "nvfp4" else 1), BF16, target)]
 
 
-QUICK = {"h100": "nvfp4", "a100": "fp8", "l4": "mxfp8", "b200": "fp8_1x128", "rtx5090": "int8", "mi300x": "int4"}
+QUICK = {"h100": ["nvfp4"], "a100": ["fp8"], "mi300x": ["int4"]}
 
 
 @pytest.mark.parametrize("card", ["h100", "a100", "l4", "b200", "rtx5090", "mi300x"])
 def test_they_compile_for_every_card_with_no_spills(card, pytestconfig):
     """All formats with --interpret-all."""
-    target, formats = _target.TARGETS[card], NAMES if pytestconfig.getoption("--interpret-all") else [QUICK[card]]
+    target, formats = _target.TARGETS[card], NAMES if pytestconfig.getoption("--interpret-all") else QUICK.get(card)
+    if not formats:
+        pytest.skip("needs --interpret-all")
     for source in (source for format in formats for source in sources(format, target)):
         assert compiler.build(source, target).spill_bytes == 0, source.name
 

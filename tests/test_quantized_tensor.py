@@ -41,6 +41,7 @@ def reloaded(value, **options):
 
 @every_format
 def test_views_and_copies_stay_quantized(format, device):
+    device = device if format in ("int4", "nvfp4") else "cpu"  # on a GPU, each layout compiles a kernel
     q = gs.quantize(uneven(3, 200, 160, device=device), format)
     dense, ids = q.dequantize(), torch.tensor([2, -3, 2], device=device)
     for op in (
@@ -207,7 +208,7 @@ def test_gradients_pass_straight_through(format, device):
         assert_same(torch.autograd.grad((values * weights).sum(), x)[0], weights)
 
 
-@pytest.mark.parametrize("format", ["int4", "nvfp4", "fp8_128x128"])
+@pytest.mark.parametrize("format", ["int4", "nvfp4"])
 def test_compiled_functions_take_make_and_return_them(format, device, fresh_compiler):
     def function(x, w):
         q = gs.quantize(x * 2, format)

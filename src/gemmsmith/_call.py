@@ -16,6 +16,7 @@ from gemmsmith._backends import reference
 from gemmsmith._bounded import Bounded
 from gemmsmith._epilogue import captures
 from gemmsmith._epilogue.backward import gist
+from gemmsmith._epilogue.bundles import Bundled
 from gemmsmith._epilogue.plan import Unfused
 from gemmsmith._epilogue.trace import NeedsValues, is_tracing, trace
 from gemmsmith._errors import EpilogueError
@@ -188,6 +189,8 @@ def _first_call(
     known = len(captured) + (checked.bias is not None)
     if not is_followed(checked, found, known, key is not None):
         key = None
+    if checked.outs and isinstance(found.container, Bundled):
+        raise ValueError("out cannot be used where the epilogue returns a quantized tensor.")
     _outs.check_fit(
         checked, [(found.program.nodes[i].shape, found.program.nodes[i].dtype) for i in found.program.outputs]
     )

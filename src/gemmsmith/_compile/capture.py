@@ -17,6 +17,7 @@ from gemmsmith._invariance import state
 from gemmsmith._list_call import call_list
 from gemmsmith._list_members import Member
 from gemmsmith._quantized import graph
+from gemmsmith._quantized.tensor import QuantizedTensor
 from gemmsmith._request import MATMUL, Signature
 
 
@@ -79,6 +80,8 @@ def _fault(results: list[Tensor], outs: list[Any]) -> str | None:
     if len(outs) != len(results):
         return "out must have an entry for each result."
     for result, out in zip(results, outs, strict=True):
+        if isinstance(result, QuantizedTensor):
+            return "out cannot be used where the epilogue returns a quantized tensor."
         if out is None:
             continue
         if not isinstance(out, Tensor):

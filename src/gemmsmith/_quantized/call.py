@@ -9,11 +9,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from gemmsmith._bounded import Bounded
 from gemmsmith._epilogue.trace import active_recorder
 from gemmsmith._formats import FLOATS, Format, has_outer_scale, scales_shape
 from gemmsmith._quantized import convert, fused, outside
 from gemmsmith._quantized.tensor import QuantizedTensor, straight_through, wrap
 from gemmsmith._torch import dispatch_mode_count, has_own_dispatch, is_transformed
+
+_keys: Bounded[str] = Bounded()
 
 
 def quantized(x: Tensor, format: Format, scale: Any, zero_point: Any) -> QuantizedTensor:
@@ -37,7 +40,11 @@ def quantized(x: Tensor, format: Format, scale: Any, zero_point: Any) -> Quantiz
         return straight_through(x, lambda: quantized(x.detach(), format, scale, zero_point))
     if x.ndim == 1:
         return wrap(convert.narrow(x[None], format, scale, zero_point), x.dtype, flat=True)
-    return wrap(convert.narrow(x, format, scale, zero_point), x.dtype)
+    made = wrap(convert.narrow(x, format, scale, zero_point), x.dtype)
+    if scale is None and convert.is_real(x):  # fresh parts always lie alike, and a product is about to ask how
+        kind = format._text, x.shape, x.dtype, x.device
+        made._key = _keys.get(kind) or _keys.remember(kind, made._key)
+    return made
 
 
 def _calibration(x: Tensor, format: Format, scale: Any, zero_point: Any) -> tuple[convert.Scale, Tensor | None]:

@@ -15,9 +15,14 @@ from gemmsmith._torch import dispatch_mode_count
 Scale = Tensor | float | None
 
 
+def is_real(tensor: Tensor) -> bool:
+    """Whether it has memory, and no tracer is watching."""
+    return type(tensor) is Tensor and not dispatch_mode_count() and not tensor.is_meta
+
+
 def narrow(x: Tensor, format: Format, scale: Scale = None, zero_point: Tensor | None = None) -> Parts:
     """Takes what `definition.encode` does, or a number for a scale. 4-bit codes are woven."""
-    if type(x) is Tensor and not dispatch_mode_count() and not x.is_meta:
+    if is_real(x):
         return _narrow(x, format, scale, zero_point)
     tensors = torch.ops.gemmsmith.quantize(x, format._text, as_tensor(scale, x), zero_point)
     return assembled(format, tuple(x.shape), tensors, woven=True)
@@ -30,7 +35,7 @@ def widen(parts: Parts, dtype: torch.dtype) -> Tensor:
 
 def widen_all(listed: Sequence[Parts], dtype: torch.dtype) -> list[Tensor]:
     """As `widen`. On a GPU, a short list in one format takes one launch."""
-    if listed and type(listed[0].codes) is Tensor and not dispatch_mode_count() and not listed[0].codes.is_meta:
+    if listed and is_real(listed[0].codes):
         return _widen_all(listed, dtype)
     op = torch.ops.gemmsmith.widen
     return [op(list(p.tensors.values()), p.format._text, p.woven, p.shape[-1], dtype) for p in listed]

@@ -64,7 +64,7 @@ def encode(x: Tensor, format: Format, scale: Tensor | None = None, zero_point: T
 
     zeros = None
     if zero_point is not None:
-        zeros = _by_block(zero_point.expand(sizes)).to(zero_point_dtype(format, scale_dtype))
+        zeros = _by_block(zero_point.expand(sizes)).to(zero_point_dtype(format, scale_dtype), copy=True)
     elif low is not None:
         zeros = _zero_points(low, step, format, scale_dtype)
     centred = blocks - zeros.float() if zeros is not None and format.zero_point == "float" else blocks

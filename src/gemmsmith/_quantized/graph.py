@@ -49,7 +49,7 @@ def leaving(result: Tensor) -> Tensor | Outputs:
     if isinstance(result, QuantizedTensor):
         if result._export:
             return Outputs(result._export, list(map(leaving, exported(result._export, result.requires_grad, result))))  # type: ignore[arg-type]
-        result = result.dequantize()
+        result = result * 1  # of a view, the tracer has only the values, which have no `dequantize`
     return result.clone(memory_format=torch.contiguous_format)
 
 

@@ -14,7 +14,6 @@ from __future__ import annotations
 import copy
 import functools
 import math
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -32,6 +31,7 @@ Made = TypeVar("Made", bound=Tensor)
 Rule = Callable[..., Any]
 SAVED_VERSION = 1  # of what `torch.save` writes. `restore` must go on reading every earlier one.
 
+_TURNED = " transposed"
 _OWN_ATTRIBUTES = ("_parts", "_transposed", "_writable", "_export", "_key")
 # The attribute for each part. A compiled function may read those that the tensor is flattened to.
 _ATTRIBUTES = {
@@ -138,8 +138,22 @@ class QuantizedTensor(Tensor):
 
     @functools.cached_property
     def _key(self) -> str:
-        key = layout_key(self._parts), self.dtype, self.ndim, self._transposed
-        return _keys.get(key) or _keys.remember(key, sys.intern(repr(key)))
+        key = layout_key(self._parts), self.dtype, self.ndim
+        return (_keys.get(key) or _keys.remember(key, repr(key))) + _TURNED * self._transposed
+
+    @property
+    def T(self) -> Tensor:  # type: ignore[override]
+        return self.mT if self.ndim == 2 else super().T
+
+    @property
+    def mT(self) -> Tensor:  # type: ignore[override]
+        """Where nothing needs to see the op, this saves most of its cost: `x @ q.T` sits in decoding loops."""
+        if self.requires_grad or self.ndim < 2 or not convert.is_real(self._parts.codes):
+            return super().mT
+        made = wrap(self._parts, self.dtype, not self._transposed)
+        made._writable = self._writable
+        made._key = self._key.replace(_TURNED, "") + _TURNED * made._transposed
+        return made
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         notes = [f"format={self.format.name or self.format!r}", f"shape={list(self.shape)}", f"dtype={self.dtype}"]
@@ -276,7 +290,8 @@ def wrap(
     """A tensor that shows `parts`, and shares their memory. A compiler gives the `view`: its sizes and strides."""
     shape, strides = view or ((math.prod(parts.shape),) if flat else parts.shape, None)
     if transposed and not view:
-        shape, strides = ((*sizes[:-2], sizes[-1], sizes[-2]) for sizes in (shape, contiguous_strides(shape)))
+        *batch, rows, depth = shape
+        shape, strides = (*batch, depth, rows), (*(contiguous_strides(shape)[:-2] if batch else ()), 1, depth)
     made: QuantizedTensor = _torch.wrapper(QuantizedTensor, shape, strides, dtype=dtype, device=parts.codes.device)
     made._parts, made._transposed = parts, transposed
     return made
