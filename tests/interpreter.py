@@ -59,6 +59,10 @@ def _assembly(text, _constraints, operands, *_):
         return None
     if "trap" in text:
         return _assert(operands[0] == 0, "trap")
+    if text.startswith("lop3"):  # each set bit of its table is one combination of the operands' bits
+        table, data = int(text.rpartition(" ")[2].rstrip(";"), 16), [x.handle.data for x in operands]
+        rows = ([x if row & 4 >> i else ~x for i, x in enumerate(data)] for row in range(8) if table >> row & 1)
+        return _tensor(functools.reduce(np.bitwise_or, (x & y & z for x, y, z in rows)), tl.int32)
 
     def flushed(x):
         return torch.where(x.abs() < 2**-126, x * 0, x) if "ftz" in text else x

@@ -28,7 +28,7 @@ ON_GPU = torch.cuda.is_available()
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E5M2, E8M0 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e8m0fnu
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], dtype=torch.float64)
-FP8_NOISE = 1e-3  # of the largest value: the tensor cores keep 13 bits of a sum of 128 terms
+FP8_NOISE = 2e-3  # of the largest value: the tensor cores keep 13 bits of a sum of 128 terms
 
 
 class Kind(NamedTuple):

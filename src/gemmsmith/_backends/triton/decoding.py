@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -23,24 +24,29 @@ def multiply(a: Operand, b: Operand, shares: str, config: Config, task: Task, pa
     """The lines of the main loop, given `a_tile` and `b_tile`. `shares` names the split, and how many there are."""
     lines = [line for side in (a, b) for line in _with_scales(side, config, task, parameters)]
     k = parameters.integer("a_k", a.k, ALIGNMENT, ALIGNMENT // task.dtype.itemsize)
-    # The tensor cores read only their left operand from registers, so a weight that is decoded there goes left.
-    is_swapped = task.path == "weight-only" or config.block_m < LEAST_LEFT_ROWS
+    is_swapped = _has_group_products(task) and (task.path == "weight-only" or config.block_m < LEAST_LEFT_ROWS)
     left, right = (b, a) if is_swapped else (a, b)
     given = [f"{left.name}_tile, {right.name}_tile, {k}, {shares}, BLOCK_K"]
-    given += [f"({', '.join(_how(side, config, task))})" for side in (left, right)]
+    given += [f"({', '.join(_how(side, _held(b, task), config, task))})" for side in (left, right)]
     given.append('"promoted"' if task.is_promoted else '"direct"')
     call = f"multiply_codes({'tl.trans(acc)' if is_swapped else 'acc'}, {', '.join(given)})"
     return [*lines, f"acc = tl.trans({call})" if is_swapped else f"acc = {call}"]
+
+
+def _has_group_products(task: Task) -> bool:
+    """Hopper and the B200 read the right operand from shared memory only, so a decoded weight goes on the left."""
+    return task.target.capability is not None and task.target.capability[0] in (9, 10)
 
 
 def _with_scales(operand: Operand, config: Config, task: Task, parameters: Parameters) -> list[str]:
     name, scales = operand.name, operand.scales
     if scales is None:
         return [f"{name}_tile = ({name}_tile,)"]
-    # A tile within one block of columns has one scale for all, which halves the work of a promotion.
-    is_whole = task.plan.columns.parts == task.strips and not (operand.dealt or task.is_uneven)
-    if task.path == "fp8" and operand.place == 1 and is_whole and scales.lines % operand.lines == 0:
-        lines = [f"b_lines, b_exist = group * {task.strips} + tl.arange(0, 1), tl.full((1,), 1, tl.int1)"]
+    # A strip of columns that lies in one block takes one scale, which saves registers and half a promotion's work.
+    width = operand.lines // task.strips if operand.dealt else operand.lines
+    is_in_block = scales.lines % width == 0 and not (operand.dealt and task.plan.columns.run % width)
+    if task.path == "fp8" and operand.place == 1 and is_in_block and not task.is_uneven:
+        lines = operands.numbered(replace(operand, lines=operand.lines // width), task, parameters)
     else:
         lines = operands.numbered(operand, task, parameters) if operand.descriptor else []
     block = f"{name}_lines" + (f" // {parameters.integer(f'{name}_block', scales.lines)}" if scales.lines > 1 else "")
@@ -58,14 +64,14 @@ def _with_scales(operand: Operand, config: Config, task: Task, parameters: Param
     return [*lines, f"{name}_tile = {name}_tile, {', '.join(stems)}"]
 
 
-def _how(operand: Operand, config: Config, task: Task) -> list[str]:
+def _how(operand: Operand, held: int, config: Config, task: Task) -> list[str]:
     """What `fetch_codes` takes as HOW."""
     way, scales = f'"{operand.way}"', operand.scales
     if task.path == "fp8":
         return [way, '"fp8"', *([str(scales.terms)] if scales else [])]
     if operand.place == 0:
-        return [way, '"plain"']
-    how = [way, f'"{task.element}"', f"tl.{STORAGE[task.dtype].name}"]
+        return [way, '"plain"', str(held)]
+    how = [way, f'"{task.element}"', str(held), f"tl.{STORAGE[task.dtype].name}"]
     if scales is None:
         return how
     grain, arithmetic = _grain(scales, config, task), STORAGE[_arithmetic(scales, task.dtype)].name
@@ -73,10 +79,20 @@ def _how(operand: Operand, config: Config, task: Task) -> list[str]:
     return [*how, f"tl.{arithmetic}", str(task.k % grain != 0)]
 
 
+def _held(b: Operand, task: Task) -> int:
+    """How many neighbouring terms Triton gives a thread of woven codes. It follows the narrowest load.
+
+    A wrong guess costs a pass through shared memory, and changes no value.
+    """
+    if not task.problem.codings[1].packed or not task.target.capability or _has_group_products(task):
+        return 2
+    return 8 if b.scales and any(layout.dtype.itemsize == 1 for layout in b.scales.layouts) else 4
+
+
 def _grain(scales: Scales, config: Config, task: Task) -> int:
     """For how many terms a scale is loaded. Too few scales would leave a thread no load that can run ahead."""
     itemsize = min(layout.dtype.itemsize for layout in scales.layouts)
-    grain = math.gcd(scales.terms, config.block_k)
+    grain = math.gcd(scales.terms, config.block_k, 0 if task.k % LEAST_DEEP else task.k)
     if task.target.capability and itemsize < LEAST_COPY_BYTES:
         needed = config.warps * task.target.lanes * LEAST_COPY_BYTES // itemsize
         grain = min(grain, max(LEAST_DEEP, config.block_n * config.block_k // needed))

@@ -141,8 +141,9 @@ def numbered(operand: Operand, task: Task, parameters: Parameters) -> list[str]:
     name, parts, ragged = operand.name, task.plan.columns.parts, task.problem.ragged
     if operand.dealt:
         run = parameters.integer("run", task.plan.columns.run, 16, 8, 4)
+        width = operand.lines if operand.scales else "BLOCK_N"
         groups = parameters.integer("part_groups", operand.size // parts, 16, 8, 4)
-        line = f"dealt_columns(group, {groups}, {run}, {parts}, {operand.lines // task.strips}, BLOCK_N)"
+        line = f"dealt_columns(group, {groups}, {run}, {parts}, {operand.lines // task.strips}, {width})"
         lines = [f"{name}_lines, {name}_exist = {line}"]
     elif ragged and ragged.axis == "rows" and operand.place == 0:
         lines = ["a_lines = row + tl.arange(0, BLOCK_M)", "a_exist = a_lines < m"]

@@ -17,7 +17,8 @@ from gemmsmith._problem import ALIGNMENT
 TILES = {(128, 256): 1.0, (128, 128): 0.88, (64, 128): 0.65, (16, 64): 0.15}
 PLAIN_TILES = {(128, 64): 1.0, (64, 64): 0.8, (16, 64): 0.4}  # fp32 without the tensor cores
 PROMOTED_TILES = {(128, 128): 0.7, (64, 128): 0.6, (16, 64): 0.15}  # each holds two sums
-WEIGHT_TILES = {(128, 128): 0.88, (64, 128): 0.8, (16, 128): 0.4}  # wide, or `a` would take more bytes than the codes
+# These are wide, or `a` would take more bytes than the codes.
+WEIGHT_TILES = {(128, 128): 0.88, (64, 128): 0.8, (32, 128): 0.6, (16, 128): 0.4}
 STREAMING_BLOCKS = 3  # on a multiprocessor, so that some decode while others wait
 LINE_BYTES = 128  # of each row of A and column of B in a stage
 POINTWISE_ELEMENTS, POINTWISE_GROUPS = 4096, 128
@@ -85,7 +86,7 @@ def _completed(task: Task, given: Mapping[str, Any]) -> Config:
     """Fills in the fields that follow from the tile."""
     block_m, block_n, target = given["block_m"], given["block_n"], task.target
     line = LINE_BYTES if task.on_tensor_cores else LINE_BYTES // 2
-    is_small = block_m <= 16 and block_n <= 128 if task.path == "weight-only" else block_m + block_n <= 80
+    is_small = block_m <= 32 and block_n <= 128 if task.path == "weight-only" else block_m + block_n <= 80
     if is_small and _is_in_vectors(task) and not task.batch_invariant:
         line *= 2  # a small tile needs more bytes in flight, but loaded one by one they would not fit in registers
     block_k = given.get("block_k", PROMOTED_TERMS if task.is_promoted else line // task.dtype.itemsize)
@@ -157,7 +158,7 @@ def _count(config: Config, task: Task) -> int:
 
 def _residents(config: Config, task: Task) -> int:
     """How many blocks it takes to keep a multiprocessor busy."""
-    return STREAMING_BLOCKS if task.path == "weight-only" and config.block_m <= 16 else 1
+    return STREAMING_BLOCKS if (task.path == "weight-only" or task.problem.scales) and config.block_m <= 32 else 1
 
 
 def _splits(config: Config, task: Task, pinned: Mapping[str, Any]) -> Iterator[Config]:

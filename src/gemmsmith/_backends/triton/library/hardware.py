@@ -40,6 +40,11 @@ def stop_if(wrong):
 
 
 @triton.jit
+def mask_and_set(x, MASK: tl.constexpr, BITS: tl.constexpr):
+    return (x & MASK) | BITS
+
+
+@triton.jit
 def to_fp8(x, FRACTION: tl.constexpr, BIAS: tl.constexpr, LARGEST: tl.constexpr):
     """The nearest code, ties to even, for a format with so many bits of fraction."""
     dropped: tl.constexpr = 23 - FRACTION

@@ -34,3 +34,10 @@ def stop_if(wrong):
     """An assertion would be a call, and a call makes the tensor cores' asynchronous instructions wait in turn."""
     trap: tl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $1, 0; @p trap; mov.b32 $0, 0; }"
     tl.inline_asm_elementwise(trap, "=r,r", [wrong.to(tl.int32)], tl.int32, False, 1)
+
+
+@triton.jit
+def mask_and_set(x, MASK: tl.constexpr, BITS: tl.constexpr):
+    """Left to itself, the assembler gives each constant an instruction."""
+    operands = [x, tl.full(x.shape, MASK, tl.int32), tl.full(x.shape, BITS, tl.int32)]
+    return tl.inline_asm_elementwise("lop3.b32 $0, $1, $2, $3, 0xEA;", "=r,r,r,r", operands, tl.int32, True, 1)

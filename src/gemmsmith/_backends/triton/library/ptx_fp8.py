@@ -12,3 +12,8 @@ def to_e4m3(x):
 @triton.jit
 def from_e4m3(code):
     return code.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def e4m3_pairs(codes, DTYPE: tl.constexpr):
+    return from_e4m3(codes).to(DTYPE)
