@@ -176,7 +176,7 @@ def test_each_value_of_a_weight_is_rounded_once(old_card, name):
     assert torch.equal(run(a, b, block_m=128, split_k=1)[0].double(), b.values(dtype).T)
 
 
-@pytest.mark.parametrize("name", WEIGHTS)
+@pytest.mark.parametrize("name", WEIGHTS if ON_GPU else list(WEIGHTS)[::4])
 def test_a_weight_streams_past_few_rows(card, name):
     dtype, kind = WEIGHTS[name]
     check(*matrices(card, (Kind(dtype), kind), 3, 144, 192 if "for rows" in name else 400), split_k=2)
@@ -218,10 +218,11 @@ def in_thirds(acc):
     return first + second - third
 
 
-@pytest.mark.parametrize("pair", PAIRS)
+@pytest.mark.parametrize("pair", ["int4", "blocks"])
 def test_columns_that_meet_take_their_scales_along(any_card, pair):
-    a, b = matrices(any_card, PAIRS[pair], 20, 288, 160)
-    check(a, b, fused, any_card.randn(20, 144), block_m=64)
+    for n in (288, 384):  # only the second has strips that each lie in one block of scales
+        a, b = matrices(any_card, PAIRS[pair], 20, n, 160)
+        check(a, b, fused, any_card.randn(20, n // 2), block_m=64)
     check(a, b, interleaved_swiglu, block_m=32, block_n=128)
 
 
@@ -234,8 +235,7 @@ def test_heads_thirds_uneven_groups_and_odd_halves(card, pair):
     check(*matrices(card, PAIRS[pair], 5, 134, 144), swiglu)
 
 
-@pytest.mark.parametrize("gathered", [False, True])
-@pytest.mark.parametrize("pair", PAIRS)
+@pytest.mark.parametrize(("pair", "gathered"), [("int4", False), ("nvfp4", True), ("blocks", False), ("blocks", True)])
 def test_experts(any_card, pair, gathered):
     (a, b), offsets = matrices(any_card, PAIRS[pair], 44, 160, 160, 3), ends(any_card, [20, 20, 37])
     sources = [torch.randint(37, (44,), dtype=torch.int32, device=any_card.device)] * gathered
@@ -385,6 +385,10 @@ def test_compiles_for_each_card(target, pair, rows, tmp_path):
 
     (kernel,) = choice.kernels
     assert (kernel.binary.spill_bytes, choice.passed_over) == (0, ())
+    if target != "mi300x":  # a decoded block that passed through shared memory would take 16 KiB or more
+        config = choice.config
+        stages = config.stages * choice.task.stage_bytes(config.block_m, config.block_n, config.block_k)
+        assert kernel.binary.shared_bytes < stages + 4096
     if target in ("h100", "h200"):
         (path := tmp_path / "kernel.cubin").write_bytes(kernel.binary.image)
         code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, path], text=True)

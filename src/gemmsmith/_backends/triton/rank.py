@@ -158,17 +158,18 @@ def _count(config: Config, task: Task) -> int:
 
 def _residents(config: Config, task: Task) -> int:
     """How many blocks it takes to keep a multiprocessor busy."""
-    return STREAMING_BLOCKS if (task.path == "weight-only" or task.problem.scales) and config.block_m <= 32 else 1
+    return STREAMING_BLOCKS if (task.path == "weight-only" or task.problem.scales) and config.block_m <= 64 else 1
 
 
 def _splits(config: Config, task: Task, pinned: Mapping[str, Any]) -> Iterator[Config]:
     yield config
     if "split_k" in pinned or pinned.get("persistent") or task.batch_invariant or task.problem.ragged or task.listed:
         return
-    blocks = task.target.multiprocessors * _residents(config, task)
-    splits = min(blocks // _count(config, task), _steps(config, task) // LEAST_SHARE, MAX_SPLITS)
-    if splits > 1 and config.block_m * config.block_n < 128 * 128:
-        yield replace(config, split_k=splits, persistent=False)
+    for residents in range(1, _residents(config, task) + 1):
+        blocks = residents * task.target.multiprocessors
+        splits = min(blocks // _count(config, task), _steps(config, task) // LEAST_SHARE, MAX_SPLITS)
+        if splits > 1 and config.block_m * config.block_n < 128 * 128:
+            yield replace(config, split_k=splits, persistent=False)
 
 
 def _estimate_all(config: Config, tasks: Sequence[Task], efficiency: float) -> Candidate:
