@@ -14,9 +14,11 @@ pytest.register_assert_rewrite(
 )
 
 from harness import ON_HOPPER, Machine  # noqa: E402
+from quantized_checks import lowered_for_torch  # noqa: E402
 
 import gemmsmith as gs  # noqa: E402
 from gemmsmith._backends.hopper import choose  # noqa: E402
+from gemmsmith._quantized import convert  # noqa: E402
 from gemmsmith._target import Target  # noqa: E402
 
 settings.register_profile(
@@ -164,6 +166,37 @@ def gpu(hopper):
     if not ON_HOPPER:
         pytest.skip("needs a Hopper GPU")
     return hopper
+
+
+@pytest.fixture
+def decoder():
+    """For many calls of quantized operands: they are lowered as for kernels, and then decoded on the CPU."""
+    with Machine("torch") as ready, lowered_for_torch():
+        ready.backend, ready.device = None, torch.device("cpu")
+        yield ready
+
+
+@pytest.fixture
+def lowered(request):
+    """As `decoder`, but where there is a GPU its kernels run."""
+    if not torch.cuda.is_available():
+        return request.getfixturevalue("decoder")
+    ready = Machine("torch")
+    ready.backend = None
+    return ready
+
+
+@pytest.fixture
+def widenings(monkeypatch):
+    """The shapes of the quantized tensors that each launch widens."""
+    found, real = [], convert.widen_all
+
+    def widen_all(listed, dtype):
+        found.append([parts.shape for parts in listed])
+        return real(listed, dtype)
+
+    monkeypatch.setattr(convert, "widen_all", widen_all)
+    return found
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ from unittest import mock
 import torch
 from gradient_checks import eager
 from harness import double
-from paper import H100
 from torch.utils._pytree import tree_leaves
 
 import gemmsmith as gs
@@ -22,9 +21,9 @@ TOLERANCE = {BF16: 6e-3, FP16: 1e-3, FP32: 5e-4}
 
 @contextlib.contextmanager
 def lowered_for_torch():
-    """Products are lowered as for an H100, and then the torch back end decodes them. It needs no kernel."""
+    """Products are lowered as for a GPU, and then the torch back end decodes them. It needs no kernel."""
     with (
-        mock.patch.object(_target, "of_device", lambda device: H100),
+        mock.patch.object(_target, "of_device", lambda device: _target.TARGETS["b200"]),
         mock.patch.object(_prepare, "backend_for", lambda *_: ("torch", "a test says so")),
         mock.patch.object(_call, "_ready", Bounded()),
         mock.patch.object(_list_call, "_ready", Bounded()),

@@ -160,7 +160,7 @@ ADDMM = {"gemm_op": torch.addmm, "gemm_args": (torch.ones(6), A, B)}
     [
         ({"gemm_op": torch.matmul}, "unsupported GEMM op matmul"),
         ({"gemm_op": ["mm"]}, "unsupported GEMM op"),
-        ({"gemm_op": F.scaled_mm}, "not supported yet"),
+        ({"gemm_op": F.scaled_mm}, "scale_a and scale_b"),
         ({"gemm_op": aten._grouped_mm.default}, "needs offs"),
         ({"gemm_op": F.grouped_mm, "gemm_args": (A, A)}, "cannot be multiplied"),
         ({"gemm_op": F.grouped_mm, "gemm_kwargs": {"bias": A}}, "takes offs and out_dtype"),

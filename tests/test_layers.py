@@ -21,7 +21,7 @@ LAYERS = [
     ["_loss_logits"],
     ["_inner"],
     ["_grouped"],
-    ["_products"],
+    ["_products", "_operators", "_scaled_mm"],
     ["_compile"],
     ["_list_call"],
     ["_call", "_list_autograd", "_list_members", "_list_outs"],

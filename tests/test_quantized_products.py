@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from epilogues import swiglu
-from harness import ON_HOPPER, Machine
+from harness import ON_HOPPER
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from paper import without_compilers
@@ -23,7 +23,6 @@ from quantized_checks import (
     assert_near,
     check,
     exact,
-    lowered_for_torch,
     operand,
     operands,
     weight,
@@ -31,7 +30,6 @@ from quantized_checks import (
 
 import gemmsmith as gs
 from gemmsmith._lowering import paths
-from gemmsmith._quantized import convert
 
 pytestmark = [pytest.mark.filterwarnings("error::gemmsmith.FusionWarning"), pytest.mark.usefixtures("values_only")]
 
@@ -68,23 +66,6 @@ def each(cases):
     return pytest.mark.parametrize("formats", cases, ids=lambda pair: f"{pair[0]}-{pair[1]}")
 
 
-@pytest.fixture
-def lowered():
-    with Machine("torch") as machine, lowered_for_torch():
-        machine.backend = None
-        yield machine
-
-
-@pytest.fixture
-def widenings(monkeypatch):
-    """The shapes of what each launch widens."""
-    found, real = [], convert.widen_all
-    monkeypatch.setattr(
-        convert, "widen_all", lambda listed, dtype: found.append([p.shape for p in listed]) or real(listed, dtype)
-    )
-    return found
-
-
 def check_experts(machine, x, w, sizes, epilogue=None, bias=None):
     offsets = grouped_checks.offsets_of(machine, sizes)
     wide = exact(x).requires_grad_(x.requires_grad)
@@ -114,18 +95,18 @@ def check_list(machine, given, epilogue=None, **options):
     st.sampled_from([BF16, FP16, FP32]),
     st.booleans(),
 )
-def test_any_two_formats_meet(lowered, formats, rows, n, k, dtype, has_bias):
-    x, w = operand(lowered, formats[0], *rows, k, dtype=dtype), weight(lowered, formats[1], n, k, dtype=dtype)
+def test_any_two_formats_meet(decoder, formats, rows, n, k, dtype, has_bias):
+    x, w = operand(decoder, formats[0], *rows, k, dtype=dtype), weight(decoder, formats[1], n, k, dtype=dtype)
 
-    assert check(lowered, (x, w), bias=lowered.randn(n, dtype=dtype) if has_bias else None).dtype == dtype
+    assert check(decoder, (x, w), bias=decoder.randn(n, dtype=dtype) if has_bias else None).dtype == dtype
 
 
 @settings(max_examples=80)
 @given(pairs, st.sampled_from([[9, 0, 30], [0, 0, 0], [1], [140, 3]]), st.integers(0, 3), widths, depths)
-def test_any_two_formats_meet_in_ragged_rows(lowered, formats, sizes, spare, n, k):
-    x, w = operand(lowered, formats[0], sum(sizes) + spare, k), weight(lowered, formats[1], len(sizes), n, k)
+def test_any_two_formats_meet_in_ragged_rows(decoder, formats, sizes, spare, n, k):
+    x, w = operand(decoder, formats[0], sum(sizes) + spare, k), weight(decoder, formats[1], len(sizes), n, k)
 
-    check_experts(lowered, x, w, sizes)
+    check_experts(decoder, x, w, sizes)
 
 
 @settings(max_examples=60)
@@ -135,11 +116,11 @@ def test_any_two_formats_meet_in_ragged_rows(lowered, formats, sizes, spare, n, 
     st.booleans(),
     st.booleans(),
 )
-def test_batches_broadcast_and_either_side_may_lie_across_its_blocks(lowered, formats, batches, a_across, b_across):
-    a = operand(lowered, formats[0], *batches[0], *((160, 9) if a_across else (9, 160)))
-    b = operand(lowered, formats[1], *batches[1], *((160, 20) if b_across else (20, 160)), scale=0.1)
+def test_batches_broadcast_and_either_side_may_lie_across_its_blocks(decoder, formats, batches, a_across, b_across):
+    a = operand(decoder, formats[0], *batches[0], *((160, 9) if a_across else (9, 160)))
+    b = operand(decoder, formats[1], *batches[1], *((160, 20) if b_across else (20, 160)), scale=0.1)
 
-    check(lowered, (a.mT if a_across else a, b if b_across else b.mT), op=gs.matmul)
+    check(decoder, (a.mT if a_across else a, b if b_across else b.mT), op=gs.matmul)
 
 
 @settings(max_examples=40)
@@ -148,8 +129,8 @@ def test_batches_broadcast_and_either_side_may_lie_across_its_blocks(lowered, fo
         st.tuples(pairs | st.just((None, None)), st.sampled_from([5, 0, 1]), widths, depths), min_size=1, max_size=4
     )
 )
-def test_members_of_a_list_may_differ_in_format(lowered, members):
-    check_list(lowered, [operands(lowered, *member) for member in members], torch.tanh)
+def test_members_of_a_list_may_differ_in_format(decoder, members):
+    check_list(decoder, [operands(decoder, *member) for member in members], F.relu)
 
 
 def test_other_operands_are_widened(plain):

@@ -1,5 +1,6 @@
 """Matrix products with any PyTorch function fused in. Only the names in `__all__` are public."""
 
+from gemmsmith import _operators  # noqa: F401 (it registers its rules)
 from gemmsmith._errors import EpilogueError, FusionWarning, RetraceWarning, TableError
 from gemmsmith._explain import explain
 from gemmsmith._flex import flex_gemm

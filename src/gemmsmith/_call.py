@@ -104,8 +104,10 @@ def autocast(operands: Sequence[Any]) -> tuple[Sequence[Any], Hashable]:
 
 
 def _cast(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """`to` would copy a quantized tensor's codes. Dynamo can trace nothing else, though."""
-    return retyped(x, dtype) if isinstance(x, QuantizedTensor) and not is_dynamo_compiling() else x.to(dtype)
+    """`to` would copy a quantized tensor's codes. What Dynamo traces is cast again, as its graph is lowered."""
+    if not isinstance(x, QuantizedTensor):
+        return x.to(dtype)
+    return x if is_dynamo_compiling() else retyped(x, dtype)
 
 
 def traced(checked: Request, captured: Sequence[Tensor], **values: Any) -> Trace:

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from gemmsmith import _scaled_mm
+from gemmsmith._formats import FLOATS
 from gemmsmith._grouped import grouped_matmul
 from gemmsmith._products import matmul
 from gemmsmith._torch import GROUPED_MM_OPS, runs_while_compiling
@@ -25,6 +27,18 @@ _OPS: dict[Any, tuple[str, int, tuple[str, ...]]] = {
     for op in (getattr(torch, described[0]), getattr(torch.ops.aten, described[0]).default)
 }
 _GROUPED = (F.grouped_mm, *GROUPED_MM_OPS)
+_SCALED: tuple[str, ...] = (
+    "mat_a",
+    "mat_b",
+    "scale_a",
+    "scale_recipe_a",
+    "scale_b",
+    "scale_recipe_b",
+    "swizzle_a",
+    "swizzle_b",
+    "bias",
+)
+_SCALED += ("output_dtype", "contraction_dim", "use_fast_accum")
 _BACKENDS = ("TRITON", "QUACK", "NVGEMM")
 _SWITCHES = ("tuned", "autotune", "fast_math")
 _FIELDS = {
@@ -48,6 +62,7 @@ def flex_gemm(
 
     `gemm_op` is `torch.mm`, `addmm`, `bmm` or `baddbmm`, or the `default` overload of one in `torch.ops.aten`.
     `gemm_kwargs` may hold `alpha` and `beta`. `gemm_op` may also be `F.grouped_mm`, with `offs` and `out_dtype` in
+    `gemm_kwargs`, or `F.scaled_mm`, with `(a, b, scale_a, scale_b)` in `gemm_args` and its other arguments in
     `gemm_kwargs`. `epilogue_fn` is any epilogue that `matmul` takes.
 
     Kernel options:
@@ -68,6 +83,8 @@ def translated(
     options = _options(kernel_options)
     if any(gemm_op is op for op in _GROUPED):
         return _grouped(gemm_args, epilogue_fn, _mapping("gemm_kwargs", gemm_kwargs), options)
+    if gemm_op is F.scaled_mm:
+        return _of_codes(gemm_args, epilogue_fn, _mapping("gemm_kwargs", gemm_kwargs), options)
     name, rank, parameters = _described(gemm_op)
     _check_tensors(name, parameters, gemm_args)
     _check_shapes(name, rank, parameters, gemm_args)
@@ -103,6 +120,32 @@ def _grouped(args: Any, epilogue: Any, given: Mapping[str, Any], options: dict[s
     return grouped_matmul, (a, b, offsets, epilogue), options
 
 
+def _of_codes(args: Any, epilogue: Any, keywords: Mapping[str, Any], options: dict[str, Any]) -> Translated:
+    """`args` may also be those of `F.scaled_mm` itself, with the recipes among them."""
+    if not isinstance(args, (tuple, list)) or not (len(args) == 4 or 6 <= len(args) <= len(_SCALED)):
+        raise RuntimeError("gemm_args must be a tuple of scaled_mm's mat_a, mat_b, scale_a and scale_b.")
+    given = dict(zip(("mat_a", "mat_b", "scale_a", "scale_b") if len(args) == 4 else _SCALED, args, strict=False))
+    for key, value in keywords.items():
+        if key not in _SCALED or key in given:
+            known = ", ".join(name for name in _SCALED if name not in given)
+            raise RuntimeError(f"unsupported gemm_kwargs {key!r}: scaled_mm takes {known}.")
+        if isinstance(value, Tensor):
+            raise RuntimeError(f"gemm_kwargs must not contain tensors, and {key} is one. Capture it in epilogue_fn.")
+    given = {"output_dtype": torch.bfloat16, **given, **keywords}
+    if tuple(given.get("contraction_dim") or (1, 0)) not in ((1, 0), (-1, -2)):
+        raise RuntimeError("gemm_kwargs: scaled_mm sums only over the columns of mat_a and the rows of mat_b.")
+    a, b = _scaled_mm.operands(given, given["output_dtype"])
+    dtype = given["output_dtype"] or given["mat_a"].dtype
+    options = {"bias": given.get("bias"), **options, **({"fast_math": True} if given.get("use_fast_accum") else {})}
+    if dtype in FLOATS:
+        return matmul, (a, b, epilogue), {"out_dtype": dtype, **options}
+    return matmul, (a, b, _cast, epilogue, dtype), options
+
+
+def _cast(acc: Tensor, epilogue: Callable[[Tensor], Any], dtype: torch.dtype) -> Any:
+    return epilogue(acc.to(dtype))
+
+
 def _transposed(acc: Tensor, epilogue: Callable[[Tensor], Any]) -> Any:
     return epilogue(acc.mT.contiguous())
 
@@ -119,10 +162,9 @@ def _described(gemm_op: Any) -> tuple[str, int, tuple[str, ...]]:
     if callable(gemm_op) and gemm_op in _OPS:
         return _OPS[gemm_op]
     name = getattr(gemm_op, "__name__", repr(gemm_op))
-    planned = f" {name} is not supported yet." if "scaled" in name else ""
     raise RuntimeError(
-        f"unsupported GEMM op {name}.{planned} gemm_op must be torch.mm, addmm, bmm or baddbmm, "
-        "the default overload of one in torch.ops.aten, or F.grouped_mm."
+        f"unsupported GEMM op {name}. gemm_op must be torch.mm, addmm, bmm or baddbmm, "
+        "the default overload of one in torch.ops.aten, F.grouped_mm or F.scaled_mm."
     )
 
 

@@ -113,6 +113,9 @@ def _cases(args: argparse.Namespace, device: torch.device) -> list[Case]:
         return LossCase(shape, LOSS, args.bias, args.dtype, args.layout, backward=True)
 
     kind, tailored = device.type, args.out_dtype or args.backend or args.fast_math or args.config
+    is_quantized = args.x_format or args.weight_format
+    if is_quantized and (args.moe or args.loss or args.backward):
+        raise UsageError("--x-format and --weight-format go with none of --moe, --loss and --backward")
     if args.moe:
         return _layers(args, args.shapes or _LAYERS[kind])
     if args.loss:
@@ -131,7 +134,7 @@ def _cases(args: argparse.Namespace, device: torch.device) -> list[Case]:
         steps = [
             options.make_case(args, shape, BUILT_IN["swiglu"]) for shape in _SWIGLU_STEPS[kind] if not args.backward
         ]
-        steps += [] if tailored else [loss(_LOSSES[kind][0])]
+        steps = [] if is_quantized else steps if tailored else [*steps, loss(_LOSSES[kind][0])]
     return [replace(case, backward=args.backward) for case in calls] + [replace(case, backward=True) for case in steps]
 
 

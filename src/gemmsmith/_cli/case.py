@@ -44,6 +44,7 @@ class Inputs(NamedTuple):
     weight: Tensor  # [N, K], or [B, N, K]
     bias: Tensor | None
     args: tuple[Tensor, ...]
+    quantized: tuple[Tensor, ...] = ()  # what gemmsmith gets in place of x and the weight, which have their values
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -56,7 +57,7 @@ class Inputs(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.tensors)
+        return sum(tensor.nbytes for tensor in (*(self.quantized or self[:2]), *self.tensors[2:]))
 
     def with_floats(self, change: Callable[[Tensor], Tensor]) -> "Inputs":
         args = tuple(change(arg) if arg.is_floating_point() else arg for arg in self.args)
@@ -75,6 +76,7 @@ class Case:
     layout: str = "nt"
     options: Mapping[str, Any] = field(default_factory=dict)  # keyword arguments of the gemmsmith call
     backward: bool = False  # a training step: the call, then the gradients of all its inputs
+    formats: tuple[str | None, str | None] = (None, None)  # of x and of the weight
 
     def __post_init__(self) -> None:
         self.arg_types()  # a bad --arg shows now, not midway through a race
@@ -83,7 +85,8 @@ class Case:
     def work(self) -> str:
         """What follows the product, such as `bias+gelu`."""
         steps = ["bias"] * self.bias + [self.epilogue.name] * (self.epilogue.function is not None)
-        return ("+".join(steps) or "plain") + " step" * self.backward
+        formats = f" {self.formats[0] or self.dtype} x {self.formats[1] or self.dtype}" * any(self.formats)
+        return ("+".join(steps) or "plain") + formats + " step" * self.backward
 
     @property
     def flops(self) -> int:
@@ -100,23 +103,30 @@ class Case:
         shape, dtype = self.shape, DTYPES[self.dtype]
         x = _random((*shape.batch, shape.m, shape.k), dtype, device)
         weight = _random((*shape.batch, shape.n, shape.k), dtype, device, std=shape.k**-0.5)
-        return Inputs(
+        made = Inputs(
             x if self.layout[0] == "n" else x.mT.contiguous().mT,
             weight if self.layout[1] == "t" else weight.mT.contiguous().mT,
             _random((shape.n,), dtype, device) if self.bias else None,
             tuple(_random(*arg_type, device) for arg_type in self.arg_types()),
         )
+        if not any(self.formats):
+            return made
+        quantized = tuple(
+            gs.quantize(t, name) if name else t for t, name in zip((x, weight), self.formats, strict=True)
+        )
+        x, weight = (t.dequantize() if name else t for t, name in zip(quantized, self.formats, strict=True))
+        return made._replace(x=x, weight=weight, quantized=quantized)
 
     def fused(self, inputs: Inputs) -> Any:
-        op, b = self._op(inputs)
-        return op(inputs.x, b, self.epilogue.function, *inputs.args, bias=inputs.bias, **self.options)
+        op, a, b = self._op(inputs)
+        return op(a, b, self.epilogue.function, *inputs.args, bias=inputs.bias, **self.options)
 
     def explain(self, inputs: Inputs, **target: str) -> Any:
-        op, b = self._op(inputs)
+        op, a, b = self._op(inputs)
         options = {**self.options, **target}
         if inputs.x.device.type == "cpu":  # left to itself, gs.explain plans these for an H100
             options.setdefault("backend", "torch")
-        return gs.explain(op, inputs.x, b, self.epilogue.function, *inputs.args, bias=inputs.bias, **options)
+        return gs.explain(op, a, b, self.epilogue.function, *inputs.args, bias=inputs.bias, **options)
 
     def eager(self, inputs: Inputs) -> Any:
         acc = product(inputs.x, inputs.weight, inputs.bias)
@@ -135,8 +145,9 @@ class Case:
         """What is raced: `forward`, and in a training step its backward too."""
         return (lambda inputs: step(forward, inputs)) if self.backward else forward
 
-    def _op(self, inputs: Inputs) -> tuple[Any, Tensor]:
-        return (gs.matmul, inputs.weight.mT) if self.shape.batch else (gs.linear, inputs.weight)
+    def _op(self, inputs: Inputs) -> tuple[Any, Tensor, Tensor]:
+        x, weight = inputs.quantized or (inputs.x, inputs.weight)
+        return (gs.matmul, x, weight.mT) if self.shape.batch else (gs.linear, x, weight)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from typing import Any
 from gemmsmith._cli import epilogues
 from gemmsmith._cli.case import DTYPES, Case, Shape
 from gemmsmith._cli.errors import UsageError
+from gemmsmith._formats import NAMED
 from gemmsmith._request import BACKENDS
 
 _FLOATS = [name for name, dtype in DTYPES.items() if dtype.is_floating_point]
@@ -47,6 +48,8 @@ def add_product_options(parser: argparse.ArgumentParser) -> None:
     add("--bias", action="store_true", help="add a bias of N values before the epilogue")
     add("--dtype", choices=_FLOATS, default="bf16", help="of the operands (default: bf16)")
     add("--out-dtype", choices=_FLOATS, help="of the product that the epilogue receives (default: the operands')")
+    add("--x-format", choices=NAMED, metavar="FORMAT", help=f"quantize x as one of: {', '.join(NAMED)}")
+    add("--weight-format", choices=NAMED, metavar="FORMAT", help="quantize the weight, likewise")
     add(
         "--layout",
         choices=("nt", "nn", "tn", "tt"),
@@ -79,4 +82,14 @@ def make_case(args: argparse.Namespace, shape: Shape, epilogue: epilogues.Epilog
         "config": dict(args.config),
     }
     options = {name: value for name, value in given.items() if value}
-    return Case(shape, epilogue, bias or args.bias, args.dtype, args.layout, options)
+    if (args.x_format or args.weight_format) and args.layout != "nt":
+        raise UsageError("--x-format and --weight-format take only --layout nt: codes lie along the summed axis")
+    return Case(
+        shape,
+        epilogue,
+        bias or args.bias,
+        args.dtype,
+        args.layout,
+        options,
+        formats=(args.x_format, args.weight_format),
+    )

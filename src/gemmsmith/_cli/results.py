@@ -171,6 +171,8 @@ def _record(result: Result) -> dict[str, Any]:
         "k": case.shape.k,
         "dtype": case.dtype,
         "layout": case.layout,
+        "x_format": case.formats[0],
+        "weight_format": case.formats[1],
         "bias": case.bias,
         "backward": case.backward,
         "epilogue": case.epilogue.name,

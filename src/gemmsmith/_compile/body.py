@@ -14,6 +14,7 @@ from gemmsmith._call import autocast
 from gemmsmith._compile import encode
 from gemmsmith._compile.recipe import SIGNATURES, acc_shape
 from gemmsmith._compile.replay import Json
+from gemmsmith._quantized.tensor import QuantizedTensor
 from gemmsmith._request import Request, request
 from gemmsmith._torch import has_own_dispatch
 
@@ -26,7 +27,7 @@ def accumulator(name: str, operands: Sequence[Any], bias: Any, options: dict[str
     except (TypeError, ValueError) as error:
         # Dynamo takes this as a reason to break the graph, and the eager call raises the error itself.
         raise NotImplementedError(str(error)) from error
-    acc: Tensor = operands[0].new_zeros(acc_shape(SIGNATURES[name], operands), dtype=dtype)
+    acc = torch.zeros(acc_shape(SIGNATURES[name], operands), dtype=dtype, device=operands[0].device)
     trained = [tensor for tensor in (*operands, bias) if tensor is not None and tensor.requires_grad]
     return acc + trained[0].sum().to(dtype) if trained else acc
 
@@ -51,7 +52,7 @@ def layout(value: Any) -> Any:
     if not isinstance(value, Tensor):
         number = _dynamo.example(value)
         return lambda: number
-    if has_own_dispatch(value) and not _dynamo.is_stand_in(value):
+    if has_own_dispatch(value) and not isinstance(value, QuantizedTensor) and not _dynamo.is_stand_in(value):
         raise TypeError(f"Only plain, dense tensors can be used, not a {type(value).__name__}.")
     shape, strides = ([_dynamo.example(n) for n in sizes] for sizes in (value.shape, value.stride()))
     dtype, device, trained = value.dtype, "cpu" if value.is_cpu else "meta", value.requires_grad

@@ -14,6 +14,7 @@ from torch import Tensor, fx
 
 from gemmsmith import _dynamo, _list_call, _warn
 from gemmsmith._bounded import Bounded
+from gemmsmith._call import formats_key
 from gemmsmith._compile import encode, lower, ops, training
 from gemmsmith._compile.body import accumulator
 from gemmsmith._compile.recipe import Recipe, parse
@@ -139,7 +140,7 @@ def _forward(recipes: Recipes, tensors: list[Tensor], sizes: list[int]) -> list[
     inputs = [own[: len(own) - len(recipe.floats)] for recipe, own, _ in each]
     numbers = [training.numbers_key(one, own[len(read) :], s) for (one, own, s), read in zip(each, inputs, strict=True)]
     layouts = [(t.stride(), t.device, t.data_ptr() % ALIGNMENT) for own in inputs for t in own]
-    key = scope.stamp, tf32_allowed(), *numbers, *layouts
+    key = scope.stamp, tf32_allowed(), *numbers, *layouts, *formats_key(tensors)
 
     def prepare() -> _Ready:
         members = [training.prepare(*one, alone=False) for one in each]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from gemmsmith import _dynamo, _warn
-from gemmsmith._call import autocast, call
+from gemmsmith._call import autocast, call, without_quantized_vectors
 from gemmsmith._compile import differentiable, encode, ops, saved
 from gemmsmith._compile.body import Body, accumulator, example_request, layout, read
 from gemmsmith._compile.recipe import SIGNATURES
@@ -97,11 +97,17 @@ def _inline(
         )
     reason += ", so all of the epilogue is rounded as PyTorch rounds it"
     _warn.Notice([Unfused(name, line or encode.line_of(marker), reason)]).give()
-    bare = replace(body, graph=_BARE, tensors=(), sizes=(), floats=())
-    (acc,) = _call(bare, _bare, inputs)
+    product = replace(body, graph=_BARE, tensors=(), sizes=(), floats=())
+    (acc,) = _call(product, _bare, inputs)
     known = {marker: acc, **dict(zip(encode.placeholders(module), inputs, strict=True))}
     results: Sequence[Tensor] = fx.Interpreter(module).run(initial_env=known)
     return results
+
+
+def bare(signature: Signature, a: Tensor, b: Tensor, bias: Tensor | None, options: dict[str, Any]) -> Tensor:
+    """A product with no epilogue, for a call that Dynamo never saw as ours."""
+    body = Body(signature.name, (0, 1), None if bias is None else 2, options, (), (), (), _BARE, None)
+    return _call(body, _bare, (a, b, bias))[0]
 
 
 def arguments(body: Body, inputs: Sequence[Any]) -> Arguments:
@@ -123,6 +129,7 @@ def described(body: Body, given: Arguments) -> Described:
     operands, bias, tensors, sizes, floats = given
     device = operands[0].device
     operands, narrow = autocast(operands)
+    operands = without_quantized_vectors(operands)
     # A compiled graph runs with autocast off.
     ambient = (device.type, narrow) if isinstance(narrow, torch.dtype) else None
     inputs, args = [*operands, *tensors, *([] if bias is None else [bias])], (*tensors, *sizes, *floats)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gemmsmith._call import call
+from gemmsmith._compile import quantized
 from gemmsmith._compile.recipe import Recipe, acc_shape, parse
 from gemmsmith._compile.replay import Replay
 from gemmsmith._compile.saved import ShapeLog
@@ -26,11 +27,14 @@ Kernel = Callable[[Any, list[Tensor], list[int]], list[Tensor]]
 def define(name: str, real: Kernel, fake: Kernel, parse: Callable[[str], Any] = parse) -> Callable[..., list[Tensor]]:
     """An op for each way to tag it, with its text read by `parse`. Returns a function that calls the right one."""
 
-    def adapted(kernel: Kernel) -> Callable[..., tuple[Tensor, list[Tensor]]]:
+    def adapted(kernel: Kernel, is_fake: bool) -> Callable[..., tuple[Tensor, list[Tensor]]]:
         def run(text: str, first: Tensor, others: list[Tensor], sizes: list[int]) -> tuple[Tensor, list[Tensor]]:
             # A compiled graph's first run is watched by a mode.
             if not torch.is_grad_enabled() and not in_mode_handler():
-                results = kernel(parse(text), [first, *others], sizes)
+                tensors = [first, *others]
+                if text[0] == quantized.MARK:
+                    text, tensors, sizes = quantized.joined(text, tensors, sizes, is_fake)
+                results = kernel(parse(text), tensors, sizes)
                 return results[0], results[1:]
             with torch.no_grad(), views_in_force():
                 return run(text, first, others, sizes)
@@ -42,12 +46,13 @@ def define(name: str, real: Kernel, fake: Kernel, parse: Callable[[str], Any] = 
         full = name + "_random" * random + "_on_host" * on_host
         tags = [torch.Tag.nondeterministic_seeded] * random + [torch.Tag.cudagraph_unsafe] * on_host
         _library.define(full + _SCHEMA, tags=[torch.Tag.needs_exact_strides, *tags])
-        _library.impl(full, adapted(real), "CompositeExplicitAutograd")
-        torch.library.register_fake(f"gemmsmith::{full}", adapted(fake), lib=_library)
+        _library.impl(full, adapted(real, False), "CompositeExplicitAutograd")
+        torch.library.register_fake(f"gemmsmith::{full}", adapted(fake, True), lib=_library)
         variants[random, on_host] = getattr(torch.ops.gemmsmith, full).default
 
     def op(text: str, tensors: Sequence[Tensor], sizes: Sequence[Any], *, random: bool, on_host: bool) -> list[Tensor]:
         """`on_host` says that it reads the host's memory, so that a CUDA graph would replay stale values."""
+        text, tensors, sizes = quantized.apart(text, tensors, sizes)
         first, others = variants[random, on_host](text, tensors[0], list(tensors[1:]), list(sizes))
         return [first, *others]
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from gemmsmith import _warn
 from gemmsmith._autograd import Step
 from gemmsmith._bounded import Bounded
-from gemmsmith._call import multiplier, traced_with_backward, work_of
+from gemmsmith._call import formats_key, multiplier, traced_with_backward, work_of
 from gemmsmith._compile import ops, saved
 from gemmsmith._compile.recipe import Input, Recipe
 from gemmsmith._prepare import Work
@@ -78,6 +78,7 @@ def _forward(recipe: Recipe, tensors: list[Tensor], sizes: list[int]) -> list[Te
     count = len(recipe.training.inputs)
     numbers, inputs = numbers_key(recipe, tensors[count:], sizes), tensors[:count]
     key = scope.stamp, numbers, *[(t.stride(), t.device, t.data_ptr() % ALIGNMENT) for t in inputs]
+    key += formats_key(inputs[:4])
     if (ready := _forwards.get(key)) is None:
         ready = scope.remembered(_forwards, key, lambda: prepare(recipe, tensors, sizes)[0])
         backwards.remember(numbers, ready)

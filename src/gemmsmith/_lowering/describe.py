@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from torch import Tensor
 
+from gemmsmith._backends.triton import compiler
+from gemmsmith._backends.triton.choose import Kernel
+from gemmsmith._backends.triton.source import Source
 from gemmsmith._epilogue import shapes
 from gemmsmith._lowering.routes import Lowered, Route
 from gemmsmith._prepare import Work
+from gemmsmith._quantized.kernels import launches_for, widening
+from gemmsmith._quantized.parts import arranged
 from gemmsmith._quantized.tensor import QuantizedTensor, wrap
 from gemmsmith._target import Target
 
@@ -23,9 +27,19 @@ def like(x: Tensor) -> Tensor:
     return wrap(x._parts.mapped(shapes.like), x.dtype, x._transposed, x.ndim == 1)
 
 
-def kernels(group: Lowered, works: Sequence[Work], target: Target) -> list[Any]:
+def kernels(group: Lowered, works: Sequence[Work], target: Target) -> Iterator[Kernel]:
     """Those that widen operands. `works` are all that were lowered."""
-    return []
+    pairs = zip(group.places, group.routes, strict=True)
+    widened = [like(works[member].operands[place]) for member, route in pairs for place in route.path.widened]
+    listed = [x._parts for x in widened if isinstance(x, QuantizedTensor)]
+    for places in launches_for(listed) if target.runs_triton else ():
+        some, dtype = [listed[place] for place in places], group.routes[0].dtype
+        if source := widening(some, dtype, target) or widening([arranged(p, copy=True) for p in some], dtype, target):
+            yield compiled(source, target)
+
+
+def compiled(source: Source, target: Target) -> Kernel:
+    return Kernel(source, compiler.build(source, target) if compiler.version() else None)
 
 
 def lines(route: Route, given: Work, lowered: Work, names: Sequence[str]) -> Iterator[str]:

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from gemmsmith._call import NO_OUT, autocast
-from gemmsmith._request import FLOATS, Options, check_tensor, options_of
+from gemmsmith._formats import Format, as_format, parsed
+from gemmsmith._request import FLOATS, Options, check_operand, check_tensor, options_of
 
 
 class Tensors(NamedTuple):
@@ -33,9 +34,19 @@ def narrowed(given: Sequence[Any]) -> tuple[Tensors, Any]:
     return Tensors(x, ids, weights, w_in, w_out, *biases), mode
 
 
+def with_format(options: Mapping[str, Any], activations: Any) -> dict[str, Any]:
+    """The format travels among the options, as text, which a compiled graph can hold."""
+    return {**options, "activations": as_format(activations, "activations")._text}
+
+
+def format_in(options: Mapping[str, Any]) -> Format | None:
+    return parsed(options["activations"]) if "activations" in options else None
+
+
 def check(tensors: Tensors, activation: Any, given: Mapping[str, Any]) -> Options:
     """Returns the options but for `out`, which a cached layer must not keep alive."""
-    options = options_of("moe", given, "activation, bias_in, bias_out")
+    shared = {name: value for name, value in given.items() if name != "activations"}
+    options = options_of("moe", shared, "activation, bias_in, bias_out, activations")
     if options.out_dtype not in (None, *FLOATS):
         raise TypeError(f"out_dtype={options.out_dtype} is not one of {', '.join(map(str, FLOATS))}.")
     if not callable(activation):
@@ -51,7 +62,7 @@ def _check_types(tensors: Tensors) -> None:
     for name, tensor in zip(Tensors._fields, tensors, strict=True):
         if tensor is None and name.startswith("bias"):
             continue
-        check_tensor(name, tensor, x.device)
+        (check_operand if name.startswith("w_") else check_tensor)(name, tensor, x.device)
         assert tensor is not None
         if name == "expert_ids":
             if tensor.dtype not in (torch.int32, torch.int64):

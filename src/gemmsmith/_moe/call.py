@@ -10,9 +10,10 @@ from torch import Tensor, get_default_dtype, is_grad_enabled
 from gemmsmith import _call
 from gemmsmith._epilogue import captures
 from gemmsmith._epilogue.trace import is_tracing
+from gemmsmith._formats import Format
 from gemmsmith._invariance import state
 from gemmsmith._moe import composed, programs
-from gemmsmith._moe.arguments import Tensors, check, check_out, narrowed
+from gemmsmith._moe.arguments import Tensors, check, check_out, format_in, narrowed
 from gemmsmith._moe.engine import Engine
 from gemmsmith._moe.layer import Layer
 from gemmsmith._problem import ALIGNMENT
@@ -56,14 +57,17 @@ def ready(
             key += (None,) if t is None else (
                 t.shape, t.stride(), t.dtype, t.device, t.requires_grad, t.is_neg(), type(t), t.data_ptr() % ALIGNMENT,
             )  # fmt: skip
-        known = _call._ready.get(key)
+        if (known := _call._ready.get(key)) is None and (formats := _call.formats_key(given)):
+            known = _call._ready.get(key := key + formats)
     except (AttributeError, TypeError, RuntimeError):
         _call.refuse_keyless(check(Tensors(*given), activation, options), activation, args, given)
         raise
     if known is None:
         checked = check(Tensors(*given), activation, options)
         try:
-            known = build(Engine(given[0].device, checked), Tensors(*given), activation, args, checked)
+            known = build(
+                Engine(given[0].device, checked), Tensors(*given), activation, args, checked, format_in(options)
+            )
         except programs.Unfit:
             known = _composed
         _call._ready.remember(key, known)
@@ -71,7 +75,12 @@ def ready(
 
 
 def build(
-    engine: Engine, tensors: Tensors, activation: Callable[..., Any], args: tuple[Any, ...], options: Options
+    engine: Engine,
+    tensors: Tensors,
+    activation: Callable[..., Any],
+    args: tuple[Any, ...],
+    options: Options,
+    format: Format | None,
 ) -> Layer:
     reads, captured = captures.read(activation, args)
     present = [t for t in (*tensors, *captured) if t is not None]
@@ -80,7 +89,7 @@ def build(
     if in_forward_ad() or any(t.is_neg() for t in present):
         raise programs.Unfit("a tensor is a negated view, or may have a tangent")
     trains = is_grad_enabled() and any(t.requires_grad for t in present)
-    return Layer(engine, tensors, programs.activation_of(tensors, activation, args, captured, trains), options)
+    return Layer(engine, tensors, programs.activation_of(tensors, activation, args, captured, trains, format), options)
 
 
 def _composed(*_: Any) -> None:

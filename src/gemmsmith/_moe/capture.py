@@ -51,7 +51,7 @@ def _body(tensors: Tensors, activation: Any, options: dict[str, Any]) -> tuple[T
 
 def _start(name: str, present: Sequence[Any], _: None, options: dict[str, Any]) -> Tensor:
     """Stands for the first product, as `accumulator` does, whose arguments it has."""
-    tensors = ops.unpacked(name, present)[0]
+    tensors = narrowed(ops.unpacked(name, present)[0])[0]
     try:
         described = [layout(t) for t in tensors]
         _dynamo.outside(lambda: check(Tensors(*(made() for made in described)), callable, options))
@@ -103,7 +103,7 @@ def _run(module: Any, *inputs: Any) -> Sequence[Tensor]:
         _parts[module] = _split(module, inputs)
     body, activation, fallback = _parts[module]
     if activation is not None:
-        tensors = ops.unpacked(body.name, [inputs[place] for place in body.operands])[0]
+        tensors = narrowed(ops.unpacked(body.name, [inputs[place] for place in body.operands])[0])[0]
         captured, sizes = ([inputs[place] for place in places] for places in (body.tensors, body.sizes))
         floats = [value.item() if isinstance(value := inputs[place], Tensor) else value for place in body.floats]
         if not _dynamo.is_stand_in(tensors.x):

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gemmsmith._grouped import grouped_matmul
 from gemmsmith._moe.arguments import Tensors, checked_hidden
+from gemmsmith._quantized.entry import quantize_as
 
 
 def layer(
@@ -18,16 +19,19 @@ def layer(
     x, ids, weights, w_in, w_out, bias_in, bias_out = tensors
     shared = product_options(options)
     offsets, order, _, places = sort(ids, w_in.shape[0])
+    format = options.get("activations")
     # No two rows come from one slot, so the order in which their gradients arrive cannot show.
-    rows = x[:, None].expand(-1, ids.shape[1], -1).flatten(0, 1).index_select(0, order)
+    values = x if format is None else quantize_as(x, format).dequantize()
+    rows = values[:, None].expand(-1, ids.shape[1], -1).flatten(0, 1).index_select(0, order)
     hidden = grouped_matmul(rows, w_in.mT, offsets, activation, *args, bias=bias_in, **shared)
     hidden = checked_hidden(hidden, rows.shape[0], w_out.shape, x.dtype)
+    hidden = hidden if format is None else quantize_as(hidden, format)
     rows = grouped_matmul(hidden, w_out.mT, offsets, bias=bias_out, **shared)
     return combine(rows, places, weights, options.get("out_dtype") or x.dtype)
 
 
 def product_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if name not in ("out", "out_dtype")}
+    return {name: value for name, value in options.items() if name not in ("out", "out_dtype", "activations")}
 
 
 def sort(ids: Tensor, experts: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:

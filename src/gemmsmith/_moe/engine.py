@@ -12,9 +12,12 @@ from gemmsmith._backends.hopper import nvrtc
 from gemmsmith._backends.hopper.choose import Kernel
 from gemmsmith._bounded import Bounded
 from gemmsmith._call import multiplier
+from gemmsmith._formats import Format
 from gemmsmith._moe.programs import Traced
 from gemmsmith._prepare import Settings, Work
 from gemmsmith._product_gradients import Multiply
+from gemmsmith._quantized import convert
+from gemmsmith._quantized.tensor import QuantizedTensor, wrap
 from gemmsmith._request import Options
 from gemmsmith._tables import scope
 from gemmsmith._tuner import online
@@ -35,6 +38,9 @@ class Engine:
 
     def runner(self, title: str, work: Work) -> _run.Runner:
         return online.runner(work)
+
+    def quantized(self, title: str, x: Tensor, format: Format) -> QuantizedTensor:
+        return wrap(convert.narrow(x, format), x.dtype)
 
     def launcher(self, title: str, kernel: Kernel) -> Callable[..., None]:
         """A function of the kernel's tensors."""

@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from gemmsmith._formats import Format
+from gemmsmith._moe.arguments import with_format
 from gemmsmith._moe.call import call
 
 
@@ -26,6 +28,8 @@ def moe(
     activation: Callable[[Tensor], Tensor] = swiglu,
     bias_in: Tensor | None = None,
     bias_out: Tensor | None = None,
+    *,
+    activations: Format | str | None = None,
     **options: Any,
 ) -> Tensor:
     """A mixture-of-experts layer: the sum of each token's experts' results, weighted as its router chose.
@@ -36,8 +40,13 @@ def moe(
     `w_in` is `[E, 2I, H]` for a gate, or else `[E, I, H]`, and `w_out` is `[E, H, I]`; transposed views will do.
     `activation` is any epilogue, and sees all experts' rows at once. The default is SwiGLU, with the gate's rows first.
 
+    The weights may be quantized. With `activations`, so are the inputs of both products, in that format: x once, and
+    the hidden rows as they are made. Gradients pass straight through that.
+
     The options are those of `matmul`. `out_dtype` is the result's dtype, and `config` binds both forward products.
     """
+    if activations is not None:
+        options = with_format(options, activations)
     run = _captured if is_dynamo_compiling() else call
     return run((x, expert_ids, expert_weights, w_in, w_out, bias_in, bias_out), activation, (), options)
 

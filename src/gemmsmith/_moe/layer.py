@@ -12,16 +12,24 @@ from torch import Tensor
 from gemmsmith._autograd import backward_settings, refuse_transforms
 from gemmsmith._bounded import Bounded
 from gemmsmith._call import settings_of
+from gemmsmith._formats import Format
 from gemmsmith._moe import programs
 from gemmsmith._moe.arguments import COUNT, Tensors
 from gemmsmith._moe.engine import Engine, Step
 from gemmsmith._moe.routing import Combine, Gather, Routing, dense
 from gemmsmith._problem import ALIGNMENT
 from gemmsmith._product_gradients import Multiply, Operand, group_sums
+from gemmsmith._quantized.tensor import QuantizedTensor
 from gemmsmith._request import Options
 from gemmsmith._torch import no_autocast
 
 MAX_BACKWARDS = 16  # layouts of the saved tensors, which a hook may have changed
+
+
+def keeps_hidden(format: Format | None, trained: Sequence[Any]) -> bool:
+    """Whether a backward reads quantized hidden rows. `trained` has an entry for each of the first five `Tensors`."""
+    _, _, weights, _, w_out, *_ = trained
+    return format is not None and bool(weights or w_out)
 
 
 class Layer:
@@ -35,6 +43,8 @@ class Layer:
         self.engine, self.activation, self.settings = engine, activation, settings_of(options)
         self.trains, self.dtype, self.widths = activation.joint is not None, x.dtype, (x.shape[1], w_out.shape[1])
         self.wanted = [None if t is None or not t.requires_grad else Operand.of(t) for t in tensors]
+        self.format = activation.format
+        self.keeps_hidden = self.trains and keeps_hidden(self.format, self.wanted)
         self.routing = Routing(engine, self.settings, ids, x.dtype)
         self.sort = self.routing.sort(len(w_in))
         self.first = Step(engine, "First product", activation.first, self.settings, warns=True)
@@ -51,8 +61,13 @@ class Layer:
         x, ids, weights, w_in, w_out, bias_in, bias_out, *captured = tensors
         offsets, _, tokens, places = routed = self.sort(ids.contiguous())
         inputs = (offsets, *captured) if bias_in is None else (offsets, bias_in, *captured)
-        hidden, *z = self.first((x, w_in.mT, offsets, tokens), inputs)
+        x = x if self.format is None else self.engine.quantized("Quantizing x", x, self.format)
+        hidden, *z = self.activation.container(self.first((x, w_in.mT, offsets, tokens), inputs))
+        if self.format is not None and not isinstance(hidden, QuantizedTensor):
+            hidden = self.engine.quantized("Quantizing the hidden rows", hidden, self.format)
         (rows,) = self.second((hidden, w_out.mT, offsets), () if bias_out is None else (offsets, bias_out))
+        if self.keeps_hidden:
+            z.insert(0, hidden.dequantize())
         del hidden
         return [self.combine(rows, places, weights.contiguous()), *z, *routed]
 
@@ -60,14 +75,14 @@ class Layer:
         """The gradient of each field of `Tensors`. Each large value is dropped as soon as it has been read."""
         x, ids, weights, w_in, w_out, bias_in, bias_out, *captured = tensors
         wants_x, _, wants_weights, wants_in, wants_out, wants_bias_in, wants_bias_out = self.wanted
-        z, (offsets, order, tokens, places) = kept[0], (t.contiguous() for t in kept[1:])
+        saved, (offsets, order, tokens, places) = kept[:-4], (t.contiguous() for t in kept[-4:])
         product, seed, flat_weights = self.engine.multiplier, dense(seed, self.dtype), weights.contiguous().view(-1)
         d_x = d_weights = d_in = d_out = d_bias_in = d_bias_out = None
 
         # A product of ragged depth cannot gather, and the other is faster where it need not.
         d_rows = self.gather_seed(seed, tokens) if wants_out or wants_bias_out else None
         operands = (seed, w_out, offsets, tokens) if d_rows is None else (d_rows, w_out, offsets)
-        d_z, hidden, sums = self._fold(operands, (flat_weights, order, z, *captured))
+        d_z, hidden, sums = self._fold(operands, (flat_weights, order, *saved, *captured))
         if d_rows is not None and wants_out:
             d_out = _weight_gradient(d_rows, hidden, offsets, wants_out, product("The gradient of w_out"))
         if d_rows is not None and wants_bias_out:
@@ -85,6 +100,7 @@ class Layer:
         if wants_bias_in:
             d_bias_in = group_sums(d_z, offsets, bias_in.dtype, product("The gradient of bias_in"))
         if wants_in:
+            x = x if self.format is None else self.engine.quantized("Quantizing x again", x, self.format).dequantize()
             d_in = _weight_gradient(d_z, self.gather_x(x, tokens), offsets, wants_in, product("The gradient of w_in"))
         if wants_x:
             d_x = self.combine_gradient(product("The gradient of the rows of x")(d_z, w_in, offsets), places, None)
@@ -98,7 +114,7 @@ class Layer:
             return [None] * len(wanted)
         key = tuple([(t.stride(), t.data_ptr() % ALIGNMENT) for t in (*operands, *inputs)])
         if (step := self.folded.get(key)) is None:
-            traced = programs.folded(self.activation, inputs[0].dtype, wanted)
+            traced = programs.folded(self.activation, inputs[0].dtype, wanted, self.keeps_hidden)
             step = Step(self.engine, "The activation's backward", traced, backward_settings(self.settings))
             self.folded.remember(key, step)
         results = iter(step(operands, inputs))

@@ -20,13 +20,12 @@ from gemmsmith._compile.body import Body, layout
 from gemmsmith._compile.lower import as_tensor
 from gemmsmith._compile.replay import Replay, decode
 from gemmsmith._moe import programs
-from gemmsmith._moe.arguments import Tensors, narrowed
+from gemmsmith._moe.arguments import Tensors, format_in, narrowed
 from gemmsmith._moe.call import ready
-from gemmsmith._moe.layer import Layer
+from gemmsmith._moe.layer import Layer, keeps_hidden
 from gemmsmith._product_gradients import Operand
 from gemmsmith._torch import no_autocast
 
-KEPT = 5  # z, and the four results of the sort
 _CHANGED = "At these sizes the activation no longer fits the compiled layer. Compile this call with dynamic=False."
 
 
@@ -64,7 +63,9 @@ def emit(body: Body, tensors: Tensors, captured: list[Tensor], sizes: list[Any],
         examples, args = unpacked(body.name, [made() for made in described])
         with torch.set_grad_enabled(trains):
             activation = Replay(body.graph, ambient)
-            return examples, programs.activation_of(examples, activation, tuple(args), args[: len(captured)], trains)
+            return examples, programs.activation_of(
+                examples, activation, tuple(args), args[: len(captured)], trains, format_in(body.options)
+            )
 
     examples, found = _dynamo.outside(example)
     if programs.is_random(found.first.program):
@@ -141,13 +142,15 @@ def _fake_forward(recipe: Recipe, tensors: list[Tensor], sizes: list[int]) -> li
     if not any(recipe.trained):
         return [result]
     routed = [ids.new_empty(shape, dtype=torch.int32) for shape in (w_in.shape[0], ids.numel(), ids.numel(), ids.shape)]
-    return [result, x.new_empty(ids.numel(), w_in.shape[1]), *routed]
+    hidden = [x.new_empty(ids.numel(), w_out.shape[2])] * keeps_hidden(format_in(recipe.options), recipe.trained)
+    return [result, *hidden, x.new_empty(ids.numel(), w_in.shape[1]), *routed]
 
 
 def _backward(recipe: Recipe, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
-    layer, taken = _layer(recipe, tensors[: -KEPT - 1], sizes)
+    count = len(recipe.trained) + recipe.captures + recipe.floats
+    layer, taken = _layer(recipe, tensors[:count], sizes)
     with no_autocast():
-        found = [g for g in layer.backward(taken, tensors[-KEPT - 1 : -1], tensors[-1]) if g is not None]
+        found = [g for g in layer.backward(taken, tensors[count:-1], tensors[-1]) if g is not None]
     flips = [flip for flip, is_trained in zip(recipe.flipped, recipe.trained, strict=True) if is_trained]
     return _flipped(ops.fresh(_flipped(found, flips), tensors), flips)
 

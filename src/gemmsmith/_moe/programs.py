@@ -17,8 +17,10 @@ from gemmsmith._epilogue.rows import is_elementwise
 from gemmsmith._epilogue.spare import RaggedBuilder
 from gemmsmith._epilogue.trace import NeedsValues, trace
 from gemmsmith._errors import EpilogueError
+from gemmsmith._formats import Format, has_outer_scale
 from gemmsmith._ir import ACC, Joint, Number, Program, Ref, Trace
 from gemmsmith._moe.arguments import Tensors, checked_hidden
+from gemmsmith._quantized.entry import quantize
 from gemmsmith._torch import no_autocast, schema
 
 HIDDEN = -2  # a target beside ACC: the activation's result, computed again
@@ -40,6 +42,8 @@ class Activation(NamedTuple):
     joint: Joint | None = None
     joint_numbers: Sequence[bool | int | float] = ()
     joint_constants: Sequence[Tensor] = ()
+    format: Format | None = None  # of both products' inputs
+    container: Any = list  # makes the results of `first` from its outputs. The hidden rows may be quantized
 
 
 class Unfit(Exception):
@@ -47,7 +51,12 @@ class Unfit(Exception):
 
 
 def activation_of(
-    tensors: Tensors, activation: Callable[..., Any], args: tuple[Any, ...], captured: Sequence[Tensor], trains: bool
+    tensors: Tensors,
+    activation: Callable[..., Any],
+    args: tuple[Any, ...],
+    captured: Sequence[Tensor],
+    trains: bool,
+    format: Format | None = None,
 ) -> Activation:
     x, rows, w_in = tensors.x, tensors.expert_ids.numel(), tensors.w_in
     product, second_weight = ((rows, w_in.shape[1]), x.dtype, x.device), (tensors.w_out.shape, x.dtype)
@@ -56,11 +65,17 @@ def activation_of(
     def hidden(z: Tensor) -> Tensor:
         return checked_hidden(activation(z, *args), rows, *second_weight)
 
-    def both(z: Tensor) -> tuple[Tensor, Tensor]:
-        return hidden(z.clone()), z
+    def results(z: Tensor) -> list[Tensor]:
+        made = hidden(z.clone() if trains else z)
+        if format is not None and _fuses(format, made.shape[1]):
+            with torch.no_grad():
+                made = quantize(made, format)
+        return [made, z] if trains else [made]
 
     try:
-        found = trace(ByGroup(both if trains else hidden, 0), (*own, None)[:2], [*own, *captured], *product)
+        # Rows that name no expert must not reach a scale that they share with others.
+        masks = format is not None and (format.block[0] != 1 or has_outer_scale(format))
+        found = trace(ByGroup(results, 0), (*own, None)[:2], [*own, *captured], *product, ragged_rows=masks)
     except NeedsValues as needs:
         raise Unfit(f"the shape of {needs.name} depends on values") from None
     if len(found.inputs) - found.constants > len(own) + len(captured):
@@ -68,7 +83,7 @@ def activation_of(
     if rows > 1 and _lets_rows_meet(found):
         raise Unfit("its rows meet, so those of slots that name no expert must be masked")
     if not trains:
-        return Activation(_traced(found))
+        return Activation(_traced(found), format=format, container=found.container)
     if is_random(found.program):
         raise Unfit("it is random, so it cannot be computed again")
     try:
@@ -79,7 +94,15 @@ def activation_of(
         raise Unfit(f"its backward cannot be traced ({backward.obstacle or 'it passes on no gradient'})")
     if joint.targets != (ACC,):
         raise Unfit("it has parameters of its own")
-    return Activation(_traced(found), _from_z(joint), backward.joint_numbers, _traced(backward).constants)
+    return Activation(
+        _traced(found), _from_z(joint), backward.joint_numbers, _traced(backward).constants, format, found.container
+    )
+
+
+def _fuses(format: Format, width: int) -> bool:
+    """Whether a tile of ragged rows holds whole blocks. Otherwise a kernel of its own quantizes faster."""
+    lines, terms = format.block
+    return lines == 1 and terms in (16, 32, 64, 128) and width % terms == 0 and not has_outer_scale(format)
 
 
 def is_random(program: Program) -> bool:
@@ -129,10 +152,11 @@ def second(tensors: Tensors) -> Traced:
     return own(biased, (tensors.expert_ids.numel(), w_out.shape[1]), given)
 
 
-def folded(activation: Activation, weights: torch.dtype, wanted: Sequence[bool]) -> Traced:
+def folded(activation: Activation, weights: torch.dtype, wanted: Sequence[bool], has_hidden: bool) -> Traced:
     """The epilogue of the output's gradient times `w_out`. It takes the weights, each row's slot, z and the captures.
 
     It gives those that are `wanted` of: the gradient of z, the weighted hidden rows, and each row's weight's gradient.
+    With `has_hidden`, the hidden rows come before z. Quantized ones, made again from a rounded z, would differ.
     """
     joint = activation.joint
     assert joint is not None
@@ -153,8 +177,11 @@ def folded(activation: Activation, weights: torch.dtype, wanted: Sequence[bool])
     seed, weight = _inlined(builder, own(weighted, hidden.shape, routed), given)
 
     nodes, split = joint.program.nodes, gradient.backward(joint, (True,), dtype, z.shape[1])
+    first = 2 + has_hidden
     saved = [
-        builder.input(2 if entry.kind == "output" else 3 + entry.place, nodes[entry.node].shape, entry.dtype)
+        builder.input(
+            first if entry.kind == "output" else first + 1 + entry.place, nodes[entry.node].shape, entry.dtype
+        )
         for entry in gradient.forward(joint).saved
     ]
     values = [[*saved, builder.cast(seed, dtype)][place] for place in split.inputs]
@@ -166,7 +193,7 @@ def folded(activation: Activation, weights: torch.dtype, wanted: Sequence[bool])
             is_permute = view.kind == "permute"
             value = builder.permute(value, view.args[1]) if is_permute else builder.reshape(value, view.shape)
         found.append(value)
-    d_z, again = found
+    d_z, again = found[0], builder.input(2, hidden.shape, dtype) if has_hidden else found[1]
     last = own(rest, hidden.shape, [(hidden.shape, dtype), (hidden.shape, torch.float32)])
     results = [d_z, *_inlined(builder, last, [again, weight])]
     program, numbers, _ = builder.finish(

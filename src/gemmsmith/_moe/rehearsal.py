@@ -11,11 +11,14 @@ from torch import Tensor
 
 from gemmsmith import _run, _target
 from gemmsmith._backends.hopper.choose import Kernel
+from gemmsmith._backends.triton.choose import Kernel as TritonKernel
 from gemmsmith._call import multiplier, traced, work_of
 from gemmsmith._epilogue import captures
 from gemmsmith._epilogue.plan import Unfused
-from gemmsmith._epilogue.shapes import META, empty, like
-from gemmsmith._moe.arguments import Tensors, check, narrowed
+from gemmsmith._epilogue.shapes import META, empty
+from gemmsmith._formats import Format
+from gemmsmith._lowering.describe import compiled, like
+from gemmsmith._moe.arguments import Tensors, check, format_in, narrowed, with_format
 from gemmsmith._moe.call import build
 from gemmsmith._moe.composed import product_options
 from gemmsmith._moe.engine import Engine
@@ -23,6 +26,8 @@ from gemmsmith._moe.entry import moe
 from gemmsmith._moe.programs import Unfit
 from gemmsmith._prepare import Work
 from gemmsmith._product_gradients import Multiply
+from gemmsmith._quantized.kernels import narrowing
+from gemmsmith._quantized.tensor import QuantizedTensor
 from gemmsmith._request import Options, request
 from gemmsmith._torch import no_autocast
 
@@ -43,14 +48,15 @@ class Product(NamedTuple):
 class Noted(NamedTuple):
     title: str
     stage: Literal["forward", "backward"]
-    step: Work | Kernel | Product
+    step: Work | Kernel | TritonKernel | Product
 
 
 def bind(*args: Any, **options: Any) -> Call:
     bound = inspect.signature(moe).bind(*args, **options)
     bound.apply_defaults()
     given = bound.arguments
-    return Call(narrowed([given[name] for name in Tensors._fields])[0], given["activation"], given["options"])
+    options = given["options"] if given["activations"] is None else with_format(given["options"], given["activations"])
+    return Call(narrowed([given[name] for name in Tensors._fields])[0], given["activation"], options)
 
 
 def rehearse(call: Call, target: _target.Target) -> tuple[list[str], list[Noted]]:
@@ -60,7 +66,7 @@ def rehearse(call: Call, target: _target.Target) -> tuple[list[str], list[Noted]
     lines = [f"moe on {target.name}: {tokens} tokens, each sent to {top_k} of {len(tensors.w_in)} experts"]
     engine = _Notes(checked, target)
     try:
-        layer = build(engine, tensors, activation, (), checked)
+        layer = build(engine, tensors, activation, (), checked, format_in(call.options))
     except Unfit as reason:
         lines.append(f"PyTorch sorts, gathers and sums the rows, because of the activation: {reason}.")
         return lines, _composed(call)
@@ -101,6 +107,11 @@ class _Notes(Engine):
     def runner(self, title: str, work: Work) -> _run.Runner:
         self.notes.append(Noted(title, self.stage, work))
         return _Blanks(work)
+
+    def quantized(self, title: str, x: Tensor, format: Format) -> QuantizedTensor:
+        planned = narrowing(x.contiguous(), format, None, None, self.target) if x.numel() else None
+        self.notes += (Noted(title, self.stage, compiled(one, self.target)) for one in (planned[1] if planned else ()))
+        return super().quantized(title, x, format)
 
     def launcher(self, title: str, kernel: Kernel) -> Callable[..., None]:
         return lambda *_: self.notes.append(Noted(title, self.stage, kernel))

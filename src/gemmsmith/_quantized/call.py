@@ -71,3 +71,17 @@ def _calibration(x: Tensor, format: Format, scale: Any, zero_point: Any) -> tupl
     if not 0 < scale < math.inf:
         raise ValueError(f"scale={scale} must be positive and finite.")
     return float(scale), zero_point
+
+
+def shown(
+    codes: Tensor,
+    scales: Tensor,
+    element: str,
+    block: tuple[int, int],
+    outer: Tensor | None,
+    blocked: bool,
+    dtype: torch.dtype,
+) -> QuantizedTensor:
+    """As `from_parts`, for codes that come anew with each product: to widen them costs no more than to repack them."""
+    format = Format(element, block, scales.dtype)
+    return wrap(outside.adopt(codes, scales, format, None, outer, None, None, None, blocked, repack=False), dtype)

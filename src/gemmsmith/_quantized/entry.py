@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from gemmsmith._epilogue.trusted import declare_constant, declare_pure
-from gemmsmith._formats import Format, as_format
+from gemmsmith._formats import Format, as_format, parsed
 from gemmsmith._quantized import copies  # noqa: F401 (it registers its rules)
 from gemmsmith._quantized.call import quantized
 from gemmsmith._quantized.tensor import QuantizedTensor
@@ -29,6 +29,11 @@ def quantize(
     if is_dynamo_compiling():
         return _in_graph(x, as_format(format)._text, scale, zero_point)
     return quantized(x, as_format(format), scale, zero_point)
+
+
+def quantize_as(x: Tensor, format: str) -> QuantizedTensor:
+    """For a format's `_text`."""
+    return _in_graph(x, format, None, None) if is_dynamo_compiling() else quantized(x, parsed(format), None, None)
 
 
 def _in_graph(*arguments: Any) -> QuantizedTensor:

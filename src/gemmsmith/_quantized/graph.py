@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gemmsmith._formats import parsed
 from gemmsmith._quantized import fused
-from gemmsmith._quantized.call import quantized
+from gemmsmith._quantized.call import quantized, shown
 from gemmsmith._quantized.tensor import QuantizedTensor
 
 
@@ -30,7 +30,7 @@ def joined(export: str, tensors: Sequence[Tensor]) -> QuantizedTensor:
     return fused.joined(export, tensors)
 
 
-torch.compiler.allow_in_graph([quantize, exported, joined])
+torch.compiler.allow_in_graph([quantize, exported, joined, shown])
 
 # The names that a compiled epilogue has for them.
 STEPS: dict[str, Callable[..., Any]] = {"quantize": quantize, "quantized_outputs": exported}

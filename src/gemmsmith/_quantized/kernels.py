@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -160,22 +160,26 @@ def _kind(parts: Parts) -> tuple[Any, ...]:
     return parts.format, parts.woven, parts.scales.dtype, parts.order is None, parts.codes.device
 
 
+def launches_for(listed: Sequence[Parts]) -> Iterator[list[int]]:
+    """The places of those that each launch widens."""
+    kinds: dict[Any, list[int]] = {}
+    for place, parts in enumerate(listed):
+        if math.prod(parts.shape):
+            kinds.setdefault(_kind(parts), []).append(place)
+    for places in kinds.values():
+        yield from (places[start : start + MOST_IN_ONE_LAUNCH] for start in range(0, len(places), MOST_IN_ONE_LAUNCH))
+
+
 def _new_widen(listed: Sequence[Parts], dtype: torch.dtype) -> Widen:
     device = listed[0].codes.device
     target, shapes = _target_of(device), [parts.shape for parts in listed]
     if target is None or any(max(shape) > emit.LONGEST for shape in shapes):
         return lambda _: None
-    kinds: dict[Any, list[int]] = {}
-    for place, parts in enumerate(listed):
-        if math.prod(parts.shape):
-            kinds.setdefault(_kind(parts), []).append(place)
     launches = []
-    for places in kinds.values():
-        for start in range(0, len(places), MOST_IN_ONE_LAUNCH):
-            some = places[start : start + MOST_IN_ONE_LAUNCH]
-            if (source := widening([listed[place] for place in some], dtype, target)) is None:
-                return lambda listed: widen([arranged(parts, copy=True) for parts in listed], dtype)
-            launches.append((_launcher(source, target, listed[some[0]].codes.device), some))
+    for some in launches_for(listed):
+        if (source := widening([listed[place] for place in some], dtype, target)) is None:
+            return lambda listed: widen([arranged(parts, copy=True) for parts in listed], dtype)
+        launches.append((_launcher(source, target, listed[some[0]].codes.device), some))
 
     def run(listed: Sequence[Parts]) -> list[Tensor]:
         made = [parts.codes.new_empty(parts.shape, dtype=dtype) for parts in listed]

@@ -62,15 +62,16 @@ def adopt(
     shape: Sequence[int] | None,
     packed: bool | None,
     blocked_scales: bool,
+    repack: bool = True,
 ) -> Parts:
-    """See `QuantizedTensor.from_parts`."""
+    """See `QuantizedTensor.from_parts`. Without `repack`, parts stay as they lie, which suits a single product."""
     check_plain("codes", codes)
     if isinstance(outer_scale, int | float):
         outer_scale = torch.full((), outer_scale, dtype=torch.float32, device=codes.device)
     optional = {"zero_points": zero_points, "outer_scale": outer_scale, "g_idx": g_idx}
     for name, part in {"scales": scales, **{k: v for k, v in optional.items() if v is not None}}.items():
         check_plain(name, part, codes.device)
-    if codes.ndim < 2 or has_own_dispatch(codes):
+    if codes.ndim < 2 or (has_own_dispatch(codes) and repack):
         raise ValueError(f"codes must be a plain tensor with two axes or more, and is {list(codes.shape)}.")
     codes, shape = _codes(codes.detach(), format, shape, packed)
     sizes = scales_shape(format, shape)
@@ -81,6 +82,8 @@ def adopt(
         codes = stored.gathered(codes, format, order.expand(shape))
     zero_points = _zero_points(zero_points, format, scales)
     parts = Parts(format, shape, codes, scales, zero_points, _outer(outer_scale, format, shape, codes.device), order)
+    if not repack:
+        return parts if codes.stride(-1) == 1 else parts._replace(codes=codes.contiguous())
     return stored.arranged(stored.in_order(parts, woven=True))
 
 

@@ -138,9 +138,15 @@ def _squeeze(q: QuantizedTensor, dim: int) -> Any:
 
 @implements(aten.expand.default)
 def _expand(q: QuantizedTensor, sizes: Sequence[int], *, implicit: bool = False) -> Any:
-    """`matmul` expands its operands, mostly to the shapes they have."""
-    is_same = len(sizes) == q.ndim and all(size in (-1, own) for size, own in zip(sizes, q.shape, strict=True))
-    return _alias(q) if is_same else NotImplemented
+    """`matmul` expands its operands along their batch axes, mostly to the shapes they have."""
+    own = (*[1] * (len(sizes) - q.ndim), *q.shape)
+    shape = tuple(known if size == -1 else size for size, known in zip(sizes, own, strict=False))
+    if shape == q.shape:
+        return _alias(q)
+    if q.ndim == 1 or len(shape) != len(own) or shape[-2:] != own[-2:]:
+        return NotImplemented
+    parts = q._parts.mapped(lambda t: t.expand(*sizes[:-2], -1, -1), (*shape[:-2], *q._parts.shape[-2:]))
+    return _view(q, parts, q._transposed, writable=False)
 
 
 @implements(aten.as_strided.default)

@@ -45,7 +45,7 @@ def _tried(entry: Entry, usual: Target, check_hash: bool) -> Finding:
     target = next(filter(key.suits, (usual, *_target.TARGETS.values())), None)
     if target is None:
         return Finding(faults, [], f"{key.device} is not a known target")
-    if any(operand.dtype not in DTYPES for operand in key.operands):
+    if any(operand.dtype not in DTYPES and not operand.format for operand in key.operands):
         return Finding(faults, [], f"no product takes {key.operands[0].dtype} operands")
     if entry.call is None and (key.op == "pointwise" or key.epilogue not in (None, fingerprint.PLAIN)):
         return Finding(faults, [], "it does not hold the call that it was tuned on")

@@ -146,12 +146,18 @@ def _exported(config: Config, key: Key, op: str) -> dict[str, Any]:
         return {"template_id": "decompose_k", "k_split": split}
     if config.backend != "triton" or not fields.keys() >= set(_FIELDS.values()):
         raise ValueError(f"Inductor's templates need the Triton back end with all of {', '.join(_FIELDS.values())}")
+    if (
+        key.operands[1].format
+        and (format := document.format("format", key.operands[1].format))
+        and format.block[1] != -1
+    ):
+        raise ValueError("Inductor's plain template takes no blocks of scales")
     # No ALLOW_TF32: Inductor passes that to the template itself, and a second one is a TypeError.
     made = {
         "template_id": "triton::" + {"bmm": "bmm", "baddbmm": "bmm", "mm_plus_mm": "mm_plus_mm"}.get(op, "mm"),
         **_tile(fields, key),
         "GROUP_M": 8,
-        "USE_FAST_ACCUM": False,
+        "USE_FAST_ACCUM": op == "scaled_mm" and "fast_math" in (key.modes or ()),
         "ACC_TYPE": "tl.int32" if op == "int_mm" else "tl.float32",
     }
     # Inductor's persistent template must be told the card's size. Elsewhere the same tile runs in the plain one.
