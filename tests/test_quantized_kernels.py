@@ -138,6 +138,7 @@ def test_each_decoded_value_is_rounded_once(hopper, name):
     [
         (40, tile(32, 256, 256)),
         (50, tile(48, 128, 64, split_k=3)),
+        (20, tile(16, 128, 256, split_k=2, residents=2)),
         (100, tile(96, 256, cluster_n=2)),
         (200, tile(192, 128, 64)),
         (270, tile(256, 128, 64, cluster_n=2)),
@@ -225,7 +226,7 @@ def test_promotion_keeps_a_long_sum_that_fast_math_loses(gpu):
         (run({"split_k": 1}, a, b, fast_math=is_fast)[0] / want - 1).abs().max() for is_fast in (False, True)
     )
 
-    assert promoted < 1e-3 < fast < 0.2
+    assert promoted < 1e-3 and 0.01 < fast < 0.5  # an H100 loses a quarter
 
 
 def test_the_members_of_a_list_share_one_decoding_launch(hopper):

@@ -249,7 +249,7 @@ def test_a_changing_row_count_needs_a_handful_of_kernels(uncompiled, target):
     [
         *((target, torch.bfloat16, "hopper" if target in ("h100", "h200") else "triton") for target in TARGETS),
         ("h100", torch.float32, "triton"),
-        ("h100", torch.int8, "triton"),
+        ("h100", torch.int8, "hopper"),
     ],
 )
 def test_the_default_back_end(uncompiled, monkeypatch, target, dtype, backend):

@@ -116,6 +116,7 @@ class Kernels(NamedTuple):
     block_n: Array
     wgmma_n: Array
     slab_rows: Array
+    residents: Array
     lines: Array  # of each row of A, in a stage
     pingpong: Array
     cluster_m: Array
@@ -134,7 +135,7 @@ class Kernels(NamedTuple):
     def of(ways: Sequence[tuple[Config, Staging]], demand: Demand) -> Kernels:
         rows = [
             (
-                *(c.block_m, c.block_n, c.wgmma_n, slab_rows(c, demand), c.line_bytes[0] / 128),
+                *(c.block_m, c.block_n, c.wgmma_n, slab_rows(c, demand), c.residents, c.line_bytes[0] / 128),
                 *(c.pingpong, c.cluster_m, c.cluster_n, c.stages),
                 *(c.consumers, c.accumulators, *boxes(c, demand)),
                 *(s.step_groups, s.load_steps, s.unroll, registers(c, demand, s)),
@@ -174,7 +175,7 @@ def estimate(k: Kernels, demand: Demand, sizes: Sizes, split_k: Array, split_all
         products = products * (down - 1 + minimum(ceil(last_rows / k.slab_rows) / slabs, 1)) / down
     if demand.feed.is_swapped:
         products = _blend(products, DECODE * k.block_n, sharpness=DECODE_BLEND) + SWAPPED_STAGE / k.lines
-    count, room = down * across * sizes.batches, floor(sizes.multiprocessors / cluster)
+    count, room = down * across * sizes.batches, floor(sizes.multiprocessors * k.residents / cluster)
     whole = 0 * count if split_all else floor(count / room)
     rest = count - whole * room
     splits = minimum(

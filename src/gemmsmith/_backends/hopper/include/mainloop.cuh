@@ -82,15 +82,15 @@ DEVICE void accumulate(typename Operands::Accumulator& acc, Ring& ring, int dept
     Turns::fall_behind(thread.consumer(), k, depth);
     ring.await_full();
     if constexpr (Slabs > 0) Operands::template multiply<Slabs>(acc, ring.buffer(), thread, k == 0);
-    if (!Operands::ASYNCHRONOUS) Ring::release(ring.stage, thread.lane);
+    if (Operands::IN_FLIGHT == 0) Ring::release(ring.stage, thread.lane);
     meanwhile(k);
-    if (!Operands::ASYNCHRONOUS) continue;
-    await_products<1>();
+    if (Operands::IN_FLIGHT == 0) continue;
+    await_products<Operands::IN_FLIGHT>();
     if (k > 0) Ring::release(previous, thread.lane);
     previous = ring.stage;
   }
   Turns::hand_over(thread.consumer(), depth);
-  if (!Operands::ASYNCHRONOUS) return;
+  if (Operands::IN_FLIGHT == 0) return;
   await_products<0>();
   Operands::template each_sum<Slabs>(acc, [](Accumulated& sum) { pin(sum); });
   if (!RAGGED || depth > 0) return Ring::release(previous, thread.lane);

@@ -8,7 +8,7 @@ struct PlainOperands : LoadedOperands<128> {
   using Staged = Unstaged;  // what the copying warps bring beside them
   // A cluster's first consumer always has rows.
   static constexpr int MOST_SLABS = SLABS, FEWEST_SLABS = CONSUMER_ROWS == BLOCK_M * CLUSTER_M;
-  static constexpr bool ASYNCHRONOUS = true;  // `multiply` returns while the tensor cores still read the stage
+  static constexpr int IN_FLIGHT = 1;  // the groups of products that may still read the stage once the next one has begun
 
   // The consumer's first row in the tile, and how many rows the tile has from a thread's first on.
   DEVICE static int first_row(const Thread& thread) { return thread.consumer_row(); }

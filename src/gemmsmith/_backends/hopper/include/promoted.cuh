@@ -10,7 +10,7 @@ struct PromotedOperands : PlainOperands {
   using OfRows = Scales<RowScale, BLOCK_M, 1, FIRST_SCALES_AT>;
   using OfColumns = Scales<ColumnScale, BLOCK_N, SCALE_RUN, SECOND_SCALES_AT>;
   using Staged = StagedScales<OfRows, OfColumns, true>;
-  static constexpr bool ASYNCHRONOUS = false;
+  static constexpr int IN_FLIGHT = 0;
   static constexpr int PASSES = BLOCK_N / WGMMA_N;  // over a slab, where registers would not hold a second whole one
 
   DEVICE static void start(Accumulator& acc) { each_sum<SLABS>(acc, [](float& sum) { sum = 0; }); }

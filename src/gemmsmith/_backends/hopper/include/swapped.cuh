@@ -18,9 +18,10 @@ struct SwappedOperands : LoadedOperands<IS_PACKED<Code> ? BLOCK_K / 2 : BLOCK_K>
   // Here a slab is the rows of one wgmma: all the tile's, unless tiles may be short.
   static constexpr int MOST_SLABS = BLOCK_M / SLAB_ROWS, FEWEST_SLABS = 1;
   using Accumulator = float[MOST_SLABS * SHEETS][SLAB_ROWS / 2];
-  static constexpr bool ASYNCHRONOUS = true;
-  // While the tensor cores work on one batch of slices, the next is decoded. A stage has an even number of batches.
-  static constexpr int BATCH = BLOCK_K == 64 || BLOCK_M * SHEETS > 128 ? 2 : 4;
+  // While the tensor cores work on batches of slices, the next is decoded. A stage's batches use all their registers in turn.
+  static constexpr bool IS_ROOMY = BLOCK_M * SHEETS * RESIDENTS <= 128;
+  static constexpr int BATCH = BLOCK_K == 64 || !IS_ROOMY || RESIDENTS > 1 ? 2 : 4, IN_FLIGHT = 1;
+  static constexpr int AHEAD = IS_ROOMY ? BLOCK_K / 16 : 4;
 
   DEVICE static int first_row(const Thread&) { return 0; }
   DEVICE static int rows_left(Tile, const Thread&) { return 1 << 30; }  // every register may hold a sum
@@ -43,34 +44,58 @@ struct SwappedOperands : LoadedOperands<IS_PACKED<Code> ? BLOCK_K / 2 : BLOCK_K>
     else return shared<Pair<Type>>(buffer + Staged::offset(slice * 16 / SCALE_TERMS, column));
   }
 
+  // What a thread reads of one sheet for AHEAD slices, all at once, so that it waits for shared memory only once.
+  struct Fetched {
+    // The four lanes that share two columns each convert one of four scales.
+    static constexpr bool BY_QUAD = Decode::TAKES_UNIT && SCALE_TERMS == 16;
+    static constexpr int SLICES = BY_QUAD ? 4 : SCALE_TERMS / 16 < AHEAD ? SCALE_TERMS / 16 : AHEAD;  // for each scale here
+    u32 words[AHEAD / 4][4];  // of 64 terms: for each 32 of them, each of the two columns
+    Pair<Scale> scales[AHEAD / SLICES];
+    Pair<Zero> zeros[AHEAD / SLICES];
+    Decode decode;
+    u32 quad_scales;
+
+    DEVICE void fetch(u32 buffer, int first, int column, int lane) {
+#pragma unroll
+      for (int i = 0; i < AHEAD / SLICES; ++i) {
+        const int slice = first + i * SLICES + BY_QUAD * (lane % 4), own = column + lane / 4 * 2;
+        scales[i] = pair_of<OfScales, Scale>(buffer, slice, own), zeros[i] = pair_of<OfZeros, Zero>(buffer, slice, own);
+      }
+#pragma unroll
+      for (int i = 0; IS_PACKED<Code> && i < AHEAD / 4; ++i)
+        load_matrix(buffer + A::BYTES + swizzled<LINE>(column + lane % 8 * 2 + lane / 8 % 2, (first + 4 * i) * 8 + lane / 16 * 16), words[i]);
+    }
+
+    DEVICE void decode_slice(u32 (&left)[4], u32 buffer, int slice, int column, int lane) {
+      const int at = slice % AHEAD;
+      if constexpr (BY_QUAD) {
+        if (at % 4 == 0) quad_scales = Decode::in_half(scales[at / 4]);
+        decode.half_scales = __shfl_sync(~0u, quad_scales, at % 4, 4);
+      } else if (at % SLICES == 0) {
+        decode.start(scales[at / SLICES], zeros[at / SLICES]);
+      }
+#pragma unroll
+      for (int r = 0; r < 4; ++r) {
+        const u32 bits = IS_PACKED<Code>
+                             ? words[at / 4][at % 4 / 2 * 2 + r % 2]
+                             : shared<u16>(buffer + A::BYTES + swizzled<LINE>(column + lane / 4 * 2 + r % 2, slice * 16) + r / 2 * 8 + lane % 4 * 2);
+        pin(left[r] = decode(r % 2, bits, at % 2 * 2 + r / 2));
+      }
+    }
+  };
+
   template <int Slabs>
   DEVICE static void multiply(Accumulator& acc, u32 buffer, const Thread& thread, bool) {
-    const u32 start = (shared_address(buffer) & 0x3FFFF) / 16, codes = buffer + A::BYTES;
-    const int lane = thread.lane;
-    u32 words[SHEETS][4];  // of 64 terms: for each 32 of them, each of the two columns
-    Decode decode[SHEETS];
-    u32 quad_scales[SHEETS];
+    const u32 start = (shared_address(buffer) & 0x3FFFF) / 16;
+    Fetched fetched[SHEETS];
 #pragma unroll
     for (int first = 0; first < BLOCK_K / 16; first += BATCH) {
       u32 left[BATCH][SHEETS][4];
 #pragma unroll
-      for (int i = 0; i < BATCH * SHEETS; ++i) {
-        const int slice = first + i / SHEETS, sheet = i % SHEETS, column = first_column(thread, sheet) + lane / 4 * 2;
-        if (IS_PACKED<Code> && slice % 4 == 0)
-          load_matrix(codes + swizzled<LINE>(first_column(thread, sheet) + lane % 8 * 2 + lane / 8 % 2, slice * 8 + lane / 16 * 16), words[sheet]);
-        if constexpr (Decode::TAKES_UNIT && SCALE_TERMS == 16) {  // the four lanes that share two columns convert one scale each
-          if (slice % 4 == 0) quad_scales[sheet] = Decode::in_half(pair_of<OfScales, Scale>(buffer, slice + lane % 4, column));
-          decode[sheet].half_scales = __shfl_sync(~0u, quad_scales[sheet], slice % 4, 4);
-        } else if (slice * 16 % SCALE_TERMS == 0) {
-          decode[sheet].start(pair_of<OfScales, Scale>(buffer, slice, column), pair_of<OfZeros, Zero>(buffer, slice, column));
-        }
+      for (int sheet = 0; first % AHEAD == 0 && sheet < SHEETS; ++sheet) fetched[sheet].fetch(buffer, first, first_column(thread, sheet), thread.lane);
 #pragma unroll
-        for (int r = 0; r < 4; ++r) {
-          const u32 bits = IS_PACKED<Code> ? words[sheet][slice % 4 / 2 * 2 + r % 2]
-                                           : shared<u16>(codes + swizzled<LINE>(column + r % 2, slice * 16) + r / 2 * 8 + lane % 4 * 2);
-          pin(left[i / SHEETS][sheet][r] = decode[sheet](r % 2, bits, slice % 2 * 2 + r / 2));
-        }
-      }
+      for (int i = 0; i < BATCH * SHEETS; ++i)
+        fetched[i % SHEETS].decode_slice(left[i / SHEETS][i % SHEETS], buffer, first + i / SHEETS, first_column(thread, i % SHEETS), thread.lane);
       begin_products();
 #pragma unroll
       for (int i = 0; i < BATCH * Slabs * SHEETS; ++i) {
@@ -79,7 +104,7 @@ struct SwappedOperands : LoadedOperands<IS_PACKED<Code> ? BLOCK_K / 2 : BLOCK_K>
         wgmma(acc[slab * SHEETS + sheet], left[slice - first][sheet], rows, true);
       }
       commit_products();
-      if (first + BATCH < BLOCK_K / 16) await_products<1>();
+      if (first + BATCH < BLOCK_K / 16) await_products<IN_FLIGHT>();
     }
   }
 
