@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from epilogues import swiglu
-from quantized_checks import BF16, FP16, FP32, assert_near, exact, operand, operands, weight
+from quantized_checks import BF16, FP16, FP32, assert_near, exact, not_on_triton, operand, operands, weight
 from test_inductor import MM, key
 from test_tables import meta
 from test_tuning import favour_the_last
@@ -157,10 +157,9 @@ def task_operand(rows, depth, device):
 
 
 @pytest.mark.parametrize("problem", range(len(PROBLEMS)))
+@not_on_triton
 @pytest.mark.thorough(problem=range(1, len(PROBLEMS)))
 def test_the_gpu_mode_task(machine, problem):
-    if machine.backend == "triton" and machine.device.type == "cuda":
-        pytest.skip("it names no back end, so this would repeat the first case")
     data, wanted = ([], [], [], []), []
     for m, n, k in zip(*PROBLEMS[problem], strict=True):
         codes, plain, reordered, values = zip(*(task_operand(rows, k, machine.device) for rows in (m, n)), strict=True)
@@ -224,6 +223,19 @@ def test_tuned_experts_race_once(plain, on_paper):
     assert torch.equal(gs.grouped_matmul(x, w.mT, offsets, tuned=True), first)
     assert len(on_paper.races) == races > 0
     assert_near(first[15:], exact(x)[15:] @ exact(w)[1].T)
+
+
+def test_grouped_products_keep_their_codes_in_a_saved_workload(decoder, tmp_path):
+    x, w = operand(decoder, "fp8_1x128", 40, 256), weight(decoder, "fp8_128x128", 2, 256, 256)
+    ids, packed = torch.randint(2, (40, 1)), weight(decoder, "int4", 2, 256, 128)
+    with gs.record() as workload:
+        gs.moe(x.dequantize(), ids, torch.ones(40, 1), w, packed, activations="fp8_1x128")
+        gs.grouped_matmul([x, x[:3]], [w[0].T, w[1].T])
+    workload.save(tmp_path / "workload.json")
+
+    assert str(gs.Workload.load(tmp_path / "workload.json")) == str(workload)
+    for words in ("gathered_rows 2x40x256x256 fp8_1x128 fp8_128x128", "bfloat16 int4", "list 2x43x256x256 fp8_1x128"):
+        assert words in str(workload)
 
 
 @pytest.mark.parametrize("formats", TUNED[:5:2], ids=lambda pair: f"{pair[0]}-{pair[1]}")

@@ -7,6 +7,8 @@ import weakref
 
 import grouped_checks
 import pytest
+import test_fusion
+import test_reductions
 import torch
 import torch.nn.functional as F
 from epilogues import swiglu
@@ -23,6 +25,7 @@ from quantized_checks import (
     assert_near,
     check,
     exact,
+    not_on_triton,
     operand,
     operands,
     weight,
@@ -133,6 +136,44 @@ def test_members_of_a_list_may_differ_in_format(decoder, members):
     check_list(decoder, [operands(decoder, *member) for member in members], F.relu)
 
 
+TABLE = {name: (test_fusion.M, epilogue, shapes) for name, (epilogue, *shapes) in test_fusion.FUSED.items()}
+TABLE |= {
+    f"reduction: {name}": (test_reductions.M, epilogue, shapes)
+    for name, (epilogue, _, *shapes) in test_reductions.FUSED.items()
+}
+ON_KERNELS = ["all captures", "interleaved gate, saved", "rope", "uneven split", "heads first"]
+ON_KERNELS += [f"reduction: {name}" for name in ("residual and scale", "column mean", "gate in blocks", "4 rows")]
+
+
+def check_fuses(machine, formats, name):
+    m, epilogue, shapes = TABLE[name]
+    x = operand(machine, formats[0], m, 256, dtype=FP16, scale=0.4)  # exp must not overflow
+    w = weight(machine, formats[1], test_fusion.N, 256, dtype=FP16)
+    check(machine, (x, w), epilogue, *(machine.randn(*shape, dtype=FP16) for shape in shapes), slack=4)
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_what_fuses_after_a_dense_product_fuses_after_scales(decoder, name):
+    check_fuses(decoder, ("int8", "int8"), name)
+
+
+@each(FEW[:2])
+@pytest.mark.parametrize("name", ON_KERNELS)
+@pytest.mark.thorough
+def test_kernels_of_codes_run_each_kind_of_epilogue(card, formats, name):
+    check_fuses(card, formats, name)
+
+
+def test_the_loss_takes_a_quantized_head(plain):
+    x, w = operands(plain, (None, "int4"), 9, 40, 128)
+    target, wide = torch.arange(9, device=plain.device), exact(x).requires_grad_()
+
+    gs.linear_cross_entropy(x.requires_grad_(), w, target, reduction="none").sum().backward()
+
+    F.cross_entropy(wide @ exact(w).T, target, reduction="sum").backward()
+    assert_near(x.grad, wide.grad, slack=2)
+
+
 def test_other_operands_are_widened(plain):
     (x, w), (y, v) = operands(plain, ("int8", "int4"), 9, 40, 128), operands(plain, (None, "fp8"), 9, 40, 32)
     offsets = grouped_checks.offsets_of(plain, [50, 0, 70])
@@ -156,6 +197,7 @@ def test_kernels_take_a_gate_with_a_bias_and_give_gradients(machine, formats):
 
 @each(PAIRS)
 @pytest.mark.thorough
+@not_on_triton
 def test_one_row_and_a_two_class_head_work_forward_and_backward(machine, formats):
     for m, n, k in ((1, 48, 256), (7, 2, 200)):
         x, w = operands(machine, formats, m, n, k)
@@ -174,6 +216,7 @@ def test_experts_keep_their_own_scales_and_spare_rows_stay_zero(machine, formats
 
 @each(FEW)
 @pytest.mark.thorough
+@not_on_triton
 def test_experts_take_a_gate_and_give_gradients(machine, formats):
     x, w = operand(machine, formats[0], 45, 256), weight(machine, formats[1], 3, 256, 256)
 
@@ -244,6 +287,7 @@ def test_joined_weights_keep_their_own_scales(card, format):
 
 @each(PAIRS)
 @pytest.mark.thorough(formats=[pair for pair in PAIRS if pair != ("nvfp4", "nvfp4")])
+@not_on_triton
 def test_zero_blocks_give_zeros_and_nan_is_never_lost(machine, formats):
     x, w = operands(machine, (None, None), 70, 256, 384)
     x[1], x[2, 300], w[:128], w[200, 5] = 0, math.nan, 0, math.inf
@@ -276,6 +320,7 @@ def test_codes_that_an_epilogue_packed_are_widened(lowered):
 
 @each(FEW)
 @pytest.mark.thorough(formats=FEW[2:])
+@not_on_triton
 def test_out_and_out_dtype_work_and_acc_is_not_rounded(machine, formats):
     x, w = operands(machine, formats, 9, 128, 256)
     total = machine.randn(9, 128, dtype=FP32)
@@ -413,7 +458,7 @@ def test_named_formats_have_direct_paths(formats, target):
     [
         (("nvfp4", "nvfp4"), {}, "x is widened from nvfp4 to bfloat16.*no kernel multiplies e2m1.*Path: weight-only"),
         (("mxfp8", "mxfp8"), {}, "x is widened.*blocks of 1x128.*Path: weight-only"),
-        ((None, gs.Format("int4", (1, 48))), {}, "weight is widened.*262,144 bytes.*not of 48.*Path: a dense"),
+        ((None, gs.Format("int4", (1, 48))), {}, "weight is widened.*not of 48.*Path: a dense.*262,144 bytes"),
         ((None, "int4"), {"dtype": FP32}, "weight is widened from int4 to float32"),
         (("int8", None), {}, "x is widened.*that is plain"),
         (("fp8", "fp8"), {"backend": "torch"}, "x is widened.*weight is widened.*the torch back end"),

@@ -81,7 +81,7 @@ def call(
 
 def formats_key(operands: Sequence[Any]) -> tuple[Hashable, ...]:
     """What a key lacks of quantized operands. Only a key that has missed gets this, so dense calls pay nothing."""
-    return tuple([x._key for x in operands if isinstance(x, QuantizedTensor)])
+    return tuple([x._key for x in operands if type(x) is QuantizedTensor])
 
 
 def without_quantized_vectors(operands: Sequence[Tensor]) -> Sequence[Tensor]:

@@ -292,7 +292,12 @@ def _widening(
 ) -> list[str]:
     first = len(kernels)
     kernels += (_kernel(one, stage) for one in lowering.kernels(group, works, card))
-    return [f".kernels[{place}] widens: {kernel.name}" for place, kernel in enumerate(kernels[first:], first)]
+    pairs = zip(group.places, group.routes, strict=True)
+    size = sum(
+        works[i].operands[place].numel() * route.dtype.itemsize for i, route in pairs for place in route.path.widened
+    )
+    names = " and ".join(f".kernels[{place}]" for place in range(first, len(kernels))) or "PyTorch"
+    return [f"Widening takes {size:,} bytes of scratch memory, and runs in {names}."] * bool(size)
 
 
 def _members(prepared: Prepared, members: Sequence[int], first_kernel: int) -> Iterator[str]:

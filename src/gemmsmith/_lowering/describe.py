@@ -48,8 +48,7 @@ def lines(route: Route, given: Work, lowered: Work, names: Sequence[str]) -> Ite
     for place, why in route.path.widened.items():
         x = given.operands[place]
         assert isinstance(x, QuantizedTensor)
-        size = x.numel() * x.itemsize
-        yield f"{names[place]} is widened from {x.format} to {dtype} at each call, into {size:,} bytes, because {why}."
+        yield f"{names[place]} is widened from {x.format} to {dtype} at each call, because {why}."
         if place == 1 and x.ndim == 3 and len(given.operands) > 2 and given.operands[2].ndim == 1:
             yield "All groups are widened at once: a few at a time would each take a pass over all rows."
     left, right = lowered.settings.formats

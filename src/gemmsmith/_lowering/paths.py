@@ -73,7 +73,7 @@ def _obstacle(work: Work, target: Target) -> str | None:
     if not isinstance(b, QuantizedTensor):
         return "kernels decode only the second operand, and that is plain"
     if not b._transposed:
-        return "the second operand was not quantized along the summed axis"
+        return "the second operand's codes do not lie along the summed axis"
     return None if b.numel() else "the product is empty"
 
 
@@ -81,7 +81,7 @@ def _eight_bit_obstacle(work: Work) -> str | None:
     a, b = work.operands[:2]
     assert isinstance(a, QuantizedTensor) and isinstance(b, QuantizedTensor)
     if a._transposed:
-        return "it was not quantized along the summed axis"
+        return "its codes do not lie along the summed axis"
     left, right = a._parts, b._parts
     elements = {left.format.element, right.format.element}
     if elements != {"int8"} and not elements <= {"e4m3", "e5m2"}:
