@@ -15,6 +15,7 @@ LAYERS = [
     ["_cli"],
     ["compat"],
     ["__init__"],
+    ["_models"],
     ["_explain", "_flex", "_loss"],
     ["_moe"],
     ["_loss_chunks"],

@@ -1,0 +1,1 @@
+"""Whole models: quantized layers, `quantize_` and its report, and saving."""
