@@ -28,3 +28,14 @@ def tiny(kind, dtype=torch.float32, device="cpu", **changes):
 
 def tokens(device="cpu"):
     return torch.randint(96, (2, 7), generator=torch.Generator().manual_seed(1)).to(device)
+
+
+def dequantized(model, original):
+    """`original`, with its stock layers, given the values of `model`'s weights."""
+    values = {name: t.dequantize() if hasattr(t, "codes") else t for name, t in model.state_dict().items()}
+    original.load_state_dict(values)
+    return original
+
+
+def error(near, exact):
+    return ((near.double() - exact.double()).norm() / exact.double().norm()).item()

@@ -8,6 +8,7 @@ from gemmsmith._formats import Format
 from gemmsmith._grouped import grouped_matmul, per_group
 from gemmsmith._invariance import batch_invariant
 from gemmsmith._loss import linear_cross_entropy
+from gemmsmith._models.quantize import quantize_
 from gemmsmith._moe.entry import moe
 from gemmsmith._products import linear, matmul, mm_plus_mm
 from gemmsmith._quantized.entry import quantize
@@ -38,6 +39,7 @@ __all__ = [
     "moe",
     "per_group",
     "quantize",
+    "quantize_",
     "record",
     "tune",
     "use_table",

@@ -128,16 +128,19 @@ def fits_moe(module: nn.Module) -> bool:
 
 
 def _is_transposed(module: Any) -> bool:
-    return module.is_transposed if is_experts(module) else is_conv1d(module)  # type: ignore[no-any-return]
+    return module.is_transposed if is_experts(module) else is_conv1d(module)
+
+
+def weight_names(module: nn.Module) -> list[str]:
+    """A dense layer's one, or the two of stacked experts. Empty for any other module."""
+    if is_experts(module):
+        return ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
+    return ["weight"] * is_dense(module)
 
 
 def weights_of(module: nn.Module) -> dict[str, Tensor]:
-    """By attribute: a dense layer's one, or the two of stacked experts. Empty for any other module."""
-    if is_experts(module):
-        names = ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
-    else:
-        names = ["weight"] * is_dense(module)
-    return {name: getattr(module, name).mT if _is_transposed(module) else getattr(module, name) for name in names}
+    held = {name: getattr(module, name) for name in weight_names(module)}
+    return {name: weight.mT if _is_transposed(module) else weight for name, weight in held.items()}
 
 
 def activations_of(module: nn.Module) -> Activations | None:
@@ -194,9 +197,9 @@ def _set_weights(module: nn.Module, name: str, *weights: Tensor) -> None:
         setattr(module, attribute, nn.Parameter(weight.mT if _is_transposed(module) else weight, requires_grad=False))
 
 
-def _become(module: nn.Module, kind: type[Layer]) -> None:
+def _become(module: Any, kind: Any) -> None:
     if not isinstance(module, Layer):
-        module.__class__ = _subclass(kind, type(module))
+        module.__class__ = _subclass(kind, module.__class__)
 
 
 @functools.cache
@@ -205,5 +208,5 @@ def _subclass(kind: type[Layer], original: type[nn.Module]) -> type[Layer]:
     return type(prefix + original.__name__, (kind, original), {"bases": (kind, original), "__module__": __name__})
 
 
-def _blank(kind: type[Layer], original: type[nn.Module]) -> Layer:
+def _blank(kind: Any, original: Any) -> Layer:
     return object.__new__(_subclass(kind, original))
