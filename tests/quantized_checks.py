@@ -18,6 +18,7 @@ BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 NAMED = ["int8", "fp8", "fp8_tensor", "fp8_1x128", "fp8_128x128", "int4", "nvfp4", "mxfp4", "mxfp8"]
 # Of the result's norm. Operands may be rounded to their dtype, and Hopper sums fp8 with some 14 bits.
 TOLERANCE = {BF16: 6e-3, FP16: 1e-3, FP32: 5e-4}
+LEAST_NORM = 4.0  # errors follow the sizes of the terms, which a result of a few elements may lie far below by luck
 
 # Each Triton kernel takes seconds to compile, and test_quantized_triton.py covers them.
 not_on_triton = pytest.mark.parametrize("machine", ["hopper", "torch"], indirect=True)
@@ -67,7 +68,7 @@ def assert_near(got, want, dtype=BF16, slack=1):
     assert got.shape == want.shape
     if want.numel():
         want, tolerance = want.double(), TOLERANCE[dtype] * slack
-        assert (got.double() - want).norm() <= tolerance * max(want.norm(), 1.0)
+        assert (got.double() - want).norm() <= tolerance * max(want.norm(), LEAST_NORM)
         torch.testing.assert_close(
             got.double(), want, rtol=tolerance, atol=2 * tolerance * max(want.abs().max().item(), 1.0)
         )
