@@ -15,6 +15,7 @@ LAYERS = [
     ["_cli"],
     ["compat"],
     ["__init__"],
+    ["_checkpoints"],
     ["_models"],
     ["_explain", "_flex", "_loss"],
     ["_moe"],

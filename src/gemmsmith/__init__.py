@@ -1,7 +1,8 @@
 """Matrix products with any PyTorch function fused in. Only the names in `__all__` are public."""
 
 from gemmsmith import _operators  # noqa: F401 (it registers its rules)
-from gemmsmith._errors import EpilogueError, FusionWarning, RetraceWarning, TableError
+from gemmsmith._checkpoints.entry import from_pretrained
+from gemmsmith._errors import CheckpointError, EpilogueError, FusionWarning, RetraceWarning, TableError
 from gemmsmith._explain import explain
 from gemmsmith._flex import flex_gemm
 from gemmsmith._formats import Format
@@ -20,6 +21,7 @@ from gemmsmith._tuner.offline import tune
 
 __version__ = "0.1.0"
 __all__ = [
+    "CheckpointError",
     "EpilogueError",
     "Format",
     "FusionWarning",
@@ -31,6 +33,7 @@ __all__ = [
     "batch_invariant",
     "explain",
     "flex_gemm",
+    "from_pretrained",
     "grouped_matmul",
     "linear",
     "linear_cross_entropy",

@@ -9,6 +9,10 @@ class TableError(ValueError):
     """A table or a workload cannot be read. The message names the file, the entry and the field."""
 
 
+class CheckpointError(ValueError):
+    """A checkpoint is damaged, incomplete or of an unknown kind. The message names the file and the tensor or field."""
+
+
 class FusionWarning(UserWarning):
     """Part of an epilogue runs as PyTorch ops, outside the kernel."""
 
@@ -18,5 +22,5 @@ class RetraceWarning(UserWarning):
 
 
 # Tracebacks, pickles and `-W error::gemmsmith.FusionWarning` use the public name.
-for _public in (EpilogueError, TableError, FusionWarning, RetraceWarning):
+for _public in (EpilogueError, TableError, CheckpointError, FusionWarning, RetraceWarning):
     _public.__module__ = "gemmsmith"

@@ -1,0 +1,89 @@
+"""A checkpoint's JSON files, read so that each error names the file and the field."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from gemmsmith._errors import CheckpointError
+
+_KINDS = {bool: "true or false", int: "a whole number", str: "text", list: "a list", dict: "an object"}
+_REQUIRED: Any = object()
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One JSON object. A field that is null counts as absent."""
+
+    file: Path
+    values: dict[str, Any]
+    prefix: str = ""
+
+    @staticmethod
+    def read(file: Path) -> Settings:
+        if not file.is_file():
+            raise CheckpointError(f"{file}: there is no such file.")
+        try:
+            values = json.loads(file.read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            raise CheckpointError(f"{file}: this cannot be read as JSON: {error}") from error
+        if not isinstance(values, dict):
+            raise CheckpointError(f"{file}: this must hold a JSON object, not {_shown(values)}.")
+        return Settings(file, values)
+
+    def error(self, field: str, problem: str) -> CheckpointError:
+        return CheckpointError(f"{self.file}: {self.prefix}{field} {problem}")
+
+    def refusal(self, field: str, advice: str) -> CheckpointError:
+        return self.error(field, f"is {_shown(self.values.get(field))}. {advice}")
+
+    def has(self, field: str) -> bool:
+        return self.values.get(field) is not None
+
+    def get(self, field: str, kind: type, default: Any = _REQUIRED) -> Any:
+        if not self.has(field):
+            if default is _REQUIRED:
+                raise self.error(field, "is missing.")
+            return default
+        if type(self.values[field]) is not kind:
+            raise self.refusal(field, f"It must be {_KINDS[kind]}.")
+        return self.values[field]
+
+    def choice(self, field: str, known: Iterable[Any], default: Any = _REQUIRED) -> Any:
+        """One of `known`, as it is spelled there. Text may be in either case."""
+        known = list(known)
+        value = self.get(field, type(known[0]), default)
+        for option in [*known, default]:
+            if str(option).lower() == str(value).lower():
+                return option
+        raise self.refusal(field, f"gemmsmith reads {', '.join(map(_shown, known))}.")
+
+    def section(self, field: str) -> Settings:
+        return Settings(self.file, self.get(field, dict), f"{self.prefix}{field}.")
+
+    def names(self, field: str) -> list[str]:
+        names: list[str] = self.get(field, list, [])
+        if not all(isinstance(name, str) for name in names):
+            raise self.refusal(field, "It must be a list of names.")
+        return names
+
+    def size(self, field: str, default: Any = _REQUIRED) -> int:
+        """Of a group, where -1 is a whole row."""
+        size: int = self.get(field, int, default)
+        if size < 1 and size != -1:
+            raise self.refusal(field, "It must be positive, or -1 for a whole row.")
+        return size
+
+    def block(self, field: str) -> tuple[int, int]:
+        sizes = self.get(field, list)
+        if len(sizes) != 2 or not all(type(size) is int and size > 0 for size in sizes):
+            raise self.refusal(field, "It must be two positive whole numbers.")
+        return sizes[0], sizes[1]
+
+
+def _shown(value: Any) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 80 else f"{text[:77]}..."

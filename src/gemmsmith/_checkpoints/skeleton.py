@@ -1,0 +1,94 @@
+"""Builds the transformers model that a config describes, with no weights."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from gemmsmith._checkpoints.files import Tensors
+from gemmsmith._checkpoints.settings import Settings
+from gemmsmith._errors import CheckpointError
+
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+# The model gets no quantizer of transformers, and nothing that names code to fetch and run.
+_DROPPED = ("quantization_config", "compression_config", "auto_map", "attn_implementation", "experts_implementation")
+_MOST_SHARED_LAYERS = 1000  # layers that share their weights, as ALBERT's do, may outnumber the tensors
+
+
+def dtype_of(config: Settings, tensors: Tensors) -> torch.dtype:
+    """Where the config names none, that of the first dense matrix."""
+    for field in ("dtype", "torch_dtype"):
+        if config.has(field):
+            return _DTYPES[config.choice(field, _DTYPES)]
+    weights = (entry for name, entry in tensors.entries.items() if name.endswith(".weight") and len(entry.shape) > 1)
+    return next((_STORED_DTYPES[entry.dtype] for entry in weights if entry.dtype in _STORED_DTYPES), torch.float32)
+
+
+def build(config: Settings, tensors: Tensors, dtype: torch.dtype) -> Any:
+    """Parameters and buffers are on the meta device."""
+    kind = config.get("model_type", str)
+    if kind not in transformers.CONFIG_MAPPING:
+        advice = f"transformers {transformers.__version__} has no such model, and no code from a checkpoint is run."
+        raise config.refusal("model_type", advice)
+    values = _cleaned(config, max(len(tensors.entries), _MOST_SHARED_LAYERS))
+    config_class = transformers.CONFIG_MAPPING[kind]
+    model_class = _model_class(config, config_class)
+    try:
+        described = config_class.from_dict(values)
+        described.name_or_path = str(config.file.parent)
+        with torch.device("meta"):
+            model = model_class._from_config(described, dtype=dtype)
+    except ImportError:
+        raise
+    except Exception as error:  # a bad field shows as whatever the model's own code trips over
+        problem = f"{type(error).__name__}: {error}"
+        raise CheckpointError(f"{config.file}: no {model_class.__name__} can be built from this. {problem}") from error
+    if model.can_generate() and (file := config.file.with_name("generation_config.json")).exists():
+        model.generation_config = _generation_config(file)
+    return model.eval()
+
+
+def _cleaned(config: Settings, most_layers: int) -> dict[str, Any]:
+    for field in ("num_hidden_layers", "n_layer", "num_layers"):
+        if type(count := config.values.get(field)) is int and count > most_layers:
+            raise config.refusal(field, "The checkpoint has fewer tensors than that.")
+    return {
+        field: _cleaned(config.section(field), most_layers) if isinstance(value, dict) else value
+        for field, value in config.values.items()
+        if field.lstrip("_").removesuffix("_internal") not in _DROPPED
+    }
+
+
+def _model_class(config: Settings, config_class: Any) -> Any:
+    for name in config.names("architectures"):
+        found = getattr(transformers, name, None) if name[:1].isupper() else None
+        if isinstance(found, type) and getattr(found, "config_class", None) is config_class:
+            return found
+    for mapping in (transformers.MODEL_FOR_CAUSAL_LM_MAPPING, transformers.MODEL_MAPPING):
+        if config_class in mapping and isinstance(found := mapping[config_class], type):
+            return found
+    raise config.refusal("architectures", "transformers has no such class for this model_type.")
+
+
+def _generation_config(file: Path) -> Any:
+    values = Settings.read(file).values
+    try:
+        return transformers.GenerationConfig.from_dict(values)
+    except (TypeError, ValueError, AttributeError) as error:
+        raise CheckpointError(f"{file}: {error}") from error
+
+
+def compute_buffers(model: Any, device: torch.device) -> None:
+    """Those that no checkpoint stores, such as RoPE's frequencies. Weights are still on the meta device."""
+    stored = model.state_dict(keep_vars=True)
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        if name not in stored:
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, torch.zeros_like(buffer, device=device))
+    for tensor in stored.values():
+        tensor._is_hf_initialized = True
+    model.initialize_weights()
