@@ -95,7 +95,7 @@ def write(format: Format, woven: bool, jobs: Sequence[Widening], target: Target)
         )
         return f"tl.load({address(name, *indices)}, has_stretch, 0)[:, :, None]"
 
-    decoders = {E4M3: "from_e4m3({})", E8M0: 'code_value({}, "e8m0")'}
+    decoders = {E4M3: "from_e4m3({})", E8M0: 'code_value({}, "e8m0", tl.float32)'}
     scale = decoders.get(format.scale_dtype or torch.float32, "{}.to(tl.float32)").format(of_block("scales"))
     value = f'tl.reshape(from_code(code, "{format.element}"), {shape})'
     zero = f"{of_block('zero_points')}.to(tl.float32)" if "zero_points" in names else ""

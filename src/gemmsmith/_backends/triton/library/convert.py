@@ -126,7 +126,7 @@ def from_code(code, ELEMENT: tl.constexpr):
     elif ELEMENT == "e2m1":  # at the low end of fp32's exponent, its one subnormal code is a subnormal too
         return (((code & 7) << 22) | ((code & 8) << 28)).to(tl.float32, bitcast=True) * real(2.0**126)
     else:
-        return code_value(code, ELEMENT).to(tl.float32)
+        return code_value(code, ELEMENT, tl.float32)
 
 
 @triton.jit
