@@ -234,7 +234,7 @@ def test_dense_models_load_as_transformers_loads_them(kind, tmp_path):
 def test_a_tensor_that_is_missing_or_misshapen_is_named_before_any_weight_is_decoded(scheme, tmp_path, monkeypatch):
     made = write.gpt_oss() if scheme == "mxfp4" else checkpoint(SCHEMES[scheme])
     whole = made.tensors
-    monkeypatch.setattr(gs.QuantizedTensor, "from_parts", None)
+    monkeypatch.setattr("gemmsmith._quantized.outside.adopt", None)
     for name in [name for name in whole if re.search(r"down_proj(\.|_blocks|_scales)", name)]:
         for changed in ({}, {name: whole[name].flatten().repeat(2)}):
             made.tensors = {other: tensor for other, tensor in whole.items() if other != name} | changed

@@ -8,9 +8,8 @@ import torch
 
 from gemmsmith._checkpoints.files import Shape, Tensors
 from gemmsmith._checkpoints.settings import Settings
-from gemmsmith._checkpoints.stored import FP8, Decode, Decoded, Layer, Reader, read_scales
+from gemmsmith._checkpoints.stored import FP8, Decode, Decoded, Layer, Reader, adopted, read_scales
 from gemmsmith._formats import NAMED, Format
-from gemmsmith._quantized.tensor import QuantizedTensor
 
 
 def fp8(settings: Settings) -> Reader:
@@ -68,12 +67,7 @@ def mxfp4_experts(tensors: Tensors, name: str, shape: Shape, dtype: torch.dtype,
     scales = tensors.take(f"{name}_scales").checked(["U8", "F8_E8M0"], groups)
 
     def decode() -> Decoded:
-        # Repacking takes several times its input's room, so experts go one at a time.
-        pairs = zip(blocks.read(device).flatten(-2), read_scales(scales, format, device), strict=True)
-        experts = [
-            QuantizedTensor.from_parts(codes[:, : (depth + 1) // 2], own, format, dtype=dtype, shape=shape[1:])
-            for codes, own in pairs
-        ]
-        return Decoded(torch.stack(list(experts)))
+        codes = blocks.read(device).flatten(-2)
+        return Decoded(adopted(codes, read_scales(scales, format, device), format, shape, dtype))
 
     return decode

@@ -12,6 +12,7 @@ from gemmsmith._checkpoints.files import FLOATS, Entry
 from gemmsmith._checkpoints.settings import Settings
 from gemmsmith._checkpoints.stored import Decode, Decoded, Layer, Reader
 from gemmsmith._formats import Format, scales_shape
+from gemmsmith._quantized import parts
 
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # the nibble of a word that holds each of its columns
 
@@ -83,16 +84,23 @@ def awq(settings: Settings) -> Reader:
         scales, zeros = _per_group(layer, format)
 
         def decode() -> Decoded:
-            nibbles = _awq_columns(codes.read(layer.device))[:rows]
-            values = nibbles[:, ::2].contiguous()
-            values[:, : depth // 2] |= nibbles[:, 1::2] << 4
-            del nibbles
+            values = _awq_codes(codes.read(layer.device))[:rows]
             zero_points = _awq_columns(zeros.read(layer.device))[:rows]
             return Decoded(layer.weight(values, scales, format, zero_points, transposed=True))
 
         return decode
 
     return read
+
+
+def _awq_codes(packed: Tensor) -> Tensor:
+    """From `[K, N / 8]` words to `[N, K / 2]` bytes."""
+    width = -(-len(packed) // parts.RUN) * parts.RUN // 2
+    codes = packed.new_empty((packed.shape[1] * 8, width), dtype=torch.uint8)
+    strips = stored.strips(packed.mT)
+    for words, rows in zip(strips, codes.split(8 * len(strips[0])), strict=True):
+        rows.copy_(parts.packed(_awq_columns(words.mT)))
+    return codes
 
 
 def _awq_columns(packed: Tensor) -> Tensor:

@@ -16,7 +16,8 @@ from torch import Tensor
 
 from gemmsmith._checkpoints.files import FLOATS, INTEGERS, Entry, Shape, Tensors
 from gemmsmith._formats import E4M3, E8M0, Format, scales_shape
-from gemmsmith._quantized.tensor import QuantizedTensor
+from gemmsmith._quantized import outside, parts
+from gemmsmith._quantized.tensor import QuantizedTensor, wrap
 
 # The tensors that only a quantized layer has, in any format.
 MARKS = frozenset(
@@ -90,25 +91,20 @@ class Layer:
         values = values.mT if transposed else values.reshape(sizes)
         if format.scale_dtype is None and values.dtype != self.dtype:
             format = Format(format.element, format.block, values.dtype, format.zero_point)
-        return QuantizedTensor.from_parts(
-            codes[:, : (self.shape[1] * format.bits + 7) // 8],
-            values,
-            format,
-            None if zero_points is None else zero_points.reshape(sizes),
-            outer_scale=outer,
-            g_idx=None if g_idx is None else self._groups(g_idx, format),
-            dtype=self.dtype,
-            shape=self.shape,
-        )
+        zero_points = None if zero_points is None else zero_points.reshape(sizes)
+        order = None if g_idx is None else self._order(g_idx, format)
+        return adopted(codes, values, format, self.shape, self.dtype, zero_points, outer, order)
 
-    def _groups(self, entry: Entry, format: Format) -> Tensor | None:
+    def _order(self, entry: Entry, format: Format) -> Tensor | None:
+        """The columns, sorted by group. None if they are so already."""
         groups, depth = entry.read(self.device).long(), self.shape[1]
         size = depth if format.block[1] == -1 else format.block[1]
         if (groups == -1).all():  # what early compressed-tensors stores for columns in order
             return None
-        if not torch.equal(groups.sort().values, torch.arange(depth, device=self.device) // size):
+        ordered, order = groups.sort(stable=True)
+        if not torch.equal(ordered, torch.arange(depth, device=self.device) // size):
             raise entry.error(f"must count groups from 0, and give each {size} columns. The last may have fewer.")
-        return groups
+        return None if torch.equal(ordered, groups) else order[None]
 
     def calibrated(self, entry: Entry, inverse: bool = False) -> Tensor:
         """One positive number in fp32, with no axes."""
@@ -122,13 +118,40 @@ class Layer:
 Reader = Callable[[Layer], Decode]
 
 
+def adopted(
+    codes: Tensor,
+    scales: Tensor,
+    format: Format,
+    shape: Shape,
+    dtype: torch.dtype,
+    zero_points: Tensor | None = None,
+    outer: Tensor | None = None,
+    order: Tensor | None = None,
+) -> QuantizedTensor:
+    """As `QuantizedTensor.from_parts`, which takes eight times the codes' room. This repacks them where they lie."""
+    codes = codes[..., : (shape[-1] * format.bits + 7) // 8]
+    plain = outside.adopt(codes, scales, format, zero_points, outer, None, shape, None, False, repack=False)
+    plain = parts.arranged(plain)
+    if format.bits == 4 or order is not None:
+        for rows in strips(plain.codes.flatten(0, -2)):
+            moved = rows if order is None else parts.gathered(rows, format, order.expand(len(rows), -1))
+            rows.copy_(parts.in_order(plain._replace(codes=moved), woven=True).codes)
+    return wrap(plain._replace(order=order, woven=format.bits == 4), dtype)
+
+
+def strips(matrix: Tensor) -> Sequence[Tensor]:
+    """Views of a few rows each. Large temporaries between lasting weights would leave the CPU's heap full of holes."""
+    size = 2**17 if matrix.is_cpu else 2**22
+    return matrix.split(max(1, size // max(1, matrix.shape[1] * matrix.itemsize)))
+
+
 def read_scales(entry: Entry, format: Format, device: torch.device) -> Tensor:
     scales, wanted = entry.read(device), format.scale_dtype
     if wanted is not None and wanted.itemsize == 1:
         scales = scales.view(wanted)
     elif scales.dtype == E8M0:
         scales = scales.float()
-    if not scales.float().isfinite().all():
+    if not all(rows.float().isfinite().all() for rows in strips(torch.atleast_2d(scales).flatten(0, -2))):
         raise entry.error("holds NaN or infinity.")
     return scales
 
