@@ -157,7 +157,7 @@ class Timings:
         self.demand, ways, sizes, cases = demand, [], [], []
         for case, (task, timed) in enumerate(rows):
             for fields, step, _ in timed:
-                config = Config(**dict(zip(CHOICES, fields, strict=False)))
+                config = Config(**dict(zip(CHOICES, fields, strict=True)))
                 ways.append((config, next(s for s in stagings(config, demand) if s.step_groups == step)))
                 sizes.append(cost.Sizes.of(task))
                 cases.append(case)

@@ -138,7 +138,7 @@ def test_each_decoded_value_is_rounded_once(hopper, name):
     [
         (40, tile(32, 256, 256)),
         (50, tile(48, 128, 64, split_k=3)),
-        (20, tile(16, 128, 256, split_k=2, residents=2)),
+        (20, tile(16, 128, 256, split_k=2)),
         (100, tile(96, 256, cluster_n=2)),
         (200, tile(192, 128, 64)),
         (270, tile(256, 128, 64, cluster_n=2)),

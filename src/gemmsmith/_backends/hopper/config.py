@@ -34,17 +34,11 @@ class Config:
     block_k: int = 64
     split_k: int = 1
     split_all: bool = False  # or else only the sums of the last, partial wave of tiles
-    residents: int = 1  # blocks on each multiprocessor
     feed: Feed = PLAIN  # the task's, which cannot be pinned
 
     @property
     def fields(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in CHOICES}
-
-    @property
-    def shared_room(self) -> int:
-        """In bytes. The system keeps 1 KiB for each block."""
-        return (228 // self.residents - 1) * 1024
 
     @property
     def cluster(self) -> int:
@@ -121,7 +115,6 @@ CHOICES: dict[str, tuple[range | tuple[int, ...], str]] = {
     "block_k": ((64, 128, 256), "64 for 16-bit operands, 128 for 8-bit ones, and 64, 128 or 256 for a decoded weight"),
     "split_k": (range(1, 65), "from 1 to 64"),
     "split_all": ((False, True), "True or False"),
-    "residents": ((1, 2), "1, or 2 for a decoded weight"),
 }
 
 
@@ -138,12 +131,7 @@ def check_fields(pinned: Mapping[str, Any]) -> None:
 def choices(name: str, feed: Feed) -> Sequence[int]:
     """The values that this kind of kernel can take."""
     if not feed.is_swapped:
-        own = {
-            "residents": (1,),
-            "block_m": HEIGHTS,
-            "block_k": (feed.terms,),
-            "pingpong": (False, True)[: 1 + (feed.kind == "plain")],
-        }
+        own = {"block_m": HEIGHTS, "block_k": (feed.terms,), "pingpong": (False, True)[: 1 + (feed.kind == "plain")]}
     else:
         terms, depths = feed.scale_terms, (64, 128, 256)[: 3 if feed.bits[1] == 4 else 2]
         own = {"block_n": (128, 256), "pingpong": (False,), "cluster_m": (1,)}
@@ -154,11 +142,9 @@ def choices(name: str, feed: Feed) -> Sequence[int]:
 def conflict(config: Config, demand: Demand) -> str | None:
     """Why these fields, each of them valid, cannot go together."""
     parts = demand.parts
-    for name in ("block_m", "block_n", "block_k", "pingpong", "cluster_m", "residents"):
+    for name in ("block_m", "block_n", "block_k", "pingpong", "cluster_m"):
         if (value := getattr(config, name)) not in (allowed := choices(name, config.feed)):
             return f"{name}={value} does not suit these operands, which take {' or '.join(map(str, allowed))}"
-    if config.residents > 1 and (config.block_m > 64 or config.block_n > 128 or config.cluster > 1):
-        return "residents=2 leaves registers for a tile of 64 by 128 at most, with no cluster"
     if config.block_m < 64 and config.cluster_n > 1:
         return "cluster_n=2 needs a block_m of 64 or more"
     if config.cluster > 2:
@@ -199,13 +185,6 @@ def boxes(config: Config, demand: Demand) -> tuple[int, int]:
     a = config.block_m // config.cluster_n if demand.a_k_major else 64
     a = math.gcd(a, 64) if demand.ragged else a  # a group's last tile loads only the boxes that it needs
     return a, math.gcd(strip, config.block_n // config.cluster_m if demand.b_k_major else 64)
-
-
-def producer_registers(config: Config, demand: Demand) -> int:
-    """For each thread of the warpgroup that loads. Every 16 more take 8 from each consumer's threads."""
-    if config.residents > 1:
-        return 48 if demand.ragged or demand.listed else 32
-    return 56 if demand.gathers else 40 if demand.ragged or demand.listed or demand.feed.kind != "plain" else 24
 
 
 def depth(config: Config, task: Task, pairs: int | None = None) -> int:

@@ -74,13 +74,14 @@ NARROW_BOXES = 1.02  # of a B whose columns are neighbours in memory
 TALL_RAGGED = 1.12  # in a group's last tile, one consumer often has all the rows
 GATHERED_ROW = 1.9  # what a line adds where lanes copy it
 SHALLOW = 1.02  # three stages or two, with no captures to make room for
-# Not fitted either: quantized operands.
-PROMOTION = 50.0
-PROMOTED_SUM = 0.35
-DECODE = 0.75  # of 64 terms of a column
-DECODE_BLEND = 3.0
-SWAPPED_STAGE = 20.0
-TRANSPOSED_SUM = 0.04
+# Fitted by themselves, to some 30 quantized products.
+PROMOTION = 45.8
+PROMOTED_SUM = 0.525
+DECODE = 0.848  # of 64 terms of a column
+DECODE_BLEND = 1.47
+SWAPPED_STAGE = 72.2
+SWAPPED_TILE = 977.0
+TRANSPOSED_SUM = 0.0175
 
 
 class Sizes(NamedTuple):
@@ -116,7 +117,6 @@ class Kernels(NamedTuple):
     block_n: Array
     wgmma_n: Array
     slab_rows: Array
-    residents: Array
     lines: Array  # of each row of A, in a stage
     pingpong: Array
     cluster_m: Array
@@ -135,7 +135,7 @@ class Kernels(NamedTuple):
     def of(ways: Sequence[tuple[Config, Staging]], demand: Demand) -> Kernels:
         rows = [
             (
-                *(c.block_m, c.block_n, c.wgmma_n, slab_rows(c, demand), c.residents, c.line_bytes[0] / 128),
+                *(c.block_m, c.block_n, c.wgmma_n, slab_rows(c, demand), c.line_bytes[0] / 128),
                 *(c.pingpong, c.cluster_m, c.cluster_n, c.stages),
                 *(c.consumers, c.accumulators, *boxes(c, demand)),
                 *(s.step_groups, s.load_steps, s.unroll, registers(c, demand, s)),
@@ -175,7 +175,7 @@ def estimate(k: Kernels, demand: Demand, sizes: Sizes, split_k: Array, split_all
         products = products * (down - 1 + minimum(ceil(last_rows / k.slab_rows) / slabs, 1)) / down
     if demand.feed.is_swapped:
         products = _blend(products, DECODE * k.block_n, sharpness=DECODE_BLEND) + SWAPPED_STAGE / k.lines
-    count, room = down * across * sizes.batches, floor(sizes.multiprocessors * k.residents / cluster)
+    count, room = down * across * sizes.batches, floor(sizes.multiprocessors / cluster)
     whole = 0 * count if split_all else floor(count / room)
     rest = count - whole * room
     splits = minimum(
@@ -278,7 +278,8 @@ def _loads(
         serving = serving + lines / halves * each * busy
         landing = landing + REQUEST * size / where(k_major, halves, 1) / box
     latency = LATENCY + CLUSTER_LATENCY * (cluster - 1) + CAPTURE_LATENCY * demand.read_bytes * k.pingpong
-    return _blend(landing, serving, latency / (k.stages - 1) / k.lines)
+    in_flight = k.stages - (1.75 if demand.feed.is_swapped else 1)  # which keeps a stage until the next one is decoded
+    return _blend(landing, serving, latency / in_flight / k.lines)
 
 
 def _epilogues(k: Kernels, demand: Demand) -> tuple[Array, Array]:
@@ -289,7 +290,7 @@ def _epilogues(k: Kernels, demand: Demand) -> tuple[Array, Array]:
     waits = TILE + steps * demand.windows * WINDOW
     waits = waits + (LATE_LOAD * (demand.read_bytes > 0) + LATE_BYTE * demand.read_bytes) * (steps / k.load_steps - 1)
     warps = where(k.pingpong + (k.block_m <= 64), 1, k.consumers)  # on one scheduler
-    waits = waits + TRANSPOSED_SUM * k.block_m * k.block_n * demand.feed.is_swapped
+    waits = waits + (SWAPPED_TILE + TRANSPOSED_SUM * k.block_m * k.block_n) * demand.feed.is_swapped
     alone = waits + elements * warps * _blend(slots * INSTRUCTION, demand.special * SPECIAL)
     return alone, waits + elements * _blend(slots * CONTENDED_INSTRUCTION, demand.special * SPECIAL)
 

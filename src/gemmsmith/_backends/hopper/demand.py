@@ -66,6 +66,11 @@ class Demand:
         """Whether two warps copy what the copy engine cannot."""
         return self.gathers or any(self.feed.scale_bytes)
 
+    @property
+    def producer_registers(self) -> int:
+        """For each thread of the warpgroup that loads. Every 16 more take 8 from each consumer's threads."""
+        return 56 if self.gathers else 40 if self.ragged or self.listed or self.feed.kind != "plain" else 24
+
 
 def demand(
     plan: Plan,

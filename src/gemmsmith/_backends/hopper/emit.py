@@ -11,7 +11,7 @@ import torch
 
 from gemmsmith._backends.hopper import wgmma
 from gemmsmith._backends.hopper.arguments import Arguments, TensorMap
-from gemmsmith._backends.hopper.config import Config, boxes, clusters, depth, producer_registers, scale_run, slab_rows
+from gemmsmith._backends.hopper.config import Config, boxes, clusters, depth, scale_run, slab_rows
 from gemmsmith._backends.hopper.emit_epilogue import EpilogueWriter
 from gemmsmith._backends.hopper.feed import operands_type
 from gemmsmith._backends.hopper.partials import Buffer
@@ -45,7 +45,7 @@ def emit(task: Task, config: Config, staging: Staging, buffers: dict[int, Buffer
         manner = kind if kind != "plain" else "pingpong" if config.pingpong else "cooperative"
         name = f"gemmsmith_{dtype}_{config.block_m}x{config.block_n}_{manner}"
         threads, run = 128 * (1 + config.consumers), f"run_product<{operands_type(task.problem, task.feed)}, Epilogue>"
-        bounds = f"__launch_bounds__({threads}, {config.residents})"
+        bounds = f"__launch_bounds__({threads}, 1)"
         bounds += f" __cluster_dims__({config.cluster}, 1, 1)" * (config.cluster > 1)
         headers = f"pipeline operands copying {FEED_HEADERS[kind]} schedule tickets ragged split mainloop"
         preamble = wgmma.definition(task, config)
@@ -76,7 +76,7 @@ def _epilogue_constants(task: Task, config: Config, staging: Staging) -> list[di
             "CLUSTER_M": config.cluster_m,
             "CLUSTER_N": config.cluster_n,
         },
-        {"CONSUMERS": config.consumers, "CONSUMER_ROWS": config.consumer_rows, "RESIDENTS": config.residents},
+        {"CONSUMERS": config.consumers, "CONSUMER_ROWS": config.consumer_rows},
         {"PINGPONG": bool(config.pingpong), "INTERLEAVED": operands.interleaved, "UNROLL": staging.unroll},
         {
             "PARTS": operands.columns.parts,
@@ -97,7 +97,7 @@ def _epilogue_constants(task: Task, config: Config, staging: Staging) -> list[di
         {"RAGGED_ROWS": task.problem.has_ragged_rows, "LISTED": task.demand.listed},
         {"SWAPPED": task.feed.is_swapped, "SCALED": bool(task.problem.scales)},
         {"INTEGER_SUMS": any(pair.a.dtype == torch.int8 for pair in task.problem.pairs)},
-        {"COPYING_WARPS": 2 * task.demand.copies, "PRODUCER_REGISTERS": producer_registers(config, task.demand)},
+        {"COPYING_WARPS": 2 * task.demand.copies, "PRODUCER_REGISTERS": task.demand.producer_registers},
         {"WATCHDOG": os.environ.get("GEMMSMITH_WATCHDOG") == "1"},
     ]
 

@@ -75,7 +75,7 @@ def _sources(tasks: Mapping[int, Task], candidate: Candidate) -> Iterator[Source
     """The products' kernels, and then those that finish reductions."""
     order = sorted(tasks, key=lambda place: -_tile_work(tasks[place], candidate.config))
     each = {place: list(choose.sources(tasks[place], candidate)) for place in order}
-    room = tasks[order[0]].target.multiprocessors * candidate.config.residents
+    room = tasks[order[0]].target.multiprocessors
     for turn, most_blocks in enumerate((room - room % candidate.config.cluster, MAX_JOBS)):
         equal: dict[str, list[int]] = defaultdict(list)
         for place, sources in each.items():

@@ -17,7 +17,7 @@ from gemmsmith._backends.hopper.correction import corrected
 from gemmsmith._backends.hopper.cost import Estimates, Kernels, Sizes, estimate
 from gemmsmith._backends.hopper.demand import Demand
 from gemmsmith._backends.hopper.schedule import schedule
-from gemmsmith._backends.hopper.staging import Staging, stagings
+from gemmsmith._backends.hopper.staging import SHARED_BYTES, Staging, stagings
 from gemmsmith._backends.hopper.task import Task
 from gemmsmith._problem import NoDirectPath
 
@@ -134,10 +134,8 @@ def invariant(task: Task, pinned: Mapping[str, Any]) -> dict[str, Any]:
     if "block_n" not in fields and task.needs_fixed_width:
         ideal = 128 if task.problem.n >= 8192 else 64
         tiles = [config for config, _ in _space(task.demand, tuple(sorted(fields.items()))).ways]
-        roomy = (
-            tile for tile in tiles if fields.get("stages", 2) * tile.stage_bytes + EPILOGUE_BYTES <= tile.shared_room
-        )
-        widths = {tile.block_n for tile in roomy} or {min(tile.block_n for tile in tiles)}
+        most = (SHARED_BYTES - EPILOGUE_BYTES) // fields.get("stages", 2)
+        widths = {tile.block_n for tile in tiles if tile.stage_bytes <= most} or {min(tile.block_n for tile in tiles)}
         fields["block_n"] = min(widths, key=lambda width: (width < ideal, abs(width - ideal)))
     return {"split_k": 1, **fields, "split_all": fields.get("split_k", 1) > 1}
 
@@ -177,14 +175,12 @@ def _space(demand: Demand, pinned: Pinned) -> Space:
     clusters = list(values("cluster_m", "cluster_n"))
     ways: list[tuple[Config, Staging]] = []
     conflicts, overflow = [], None
-    for tile in values("block_m", "block_n", "block_k", "pingpong", "residents"):
+    for tile in values("block_m", "block_n", "block_k", "pingpong"):
         config = Config(**{**fields, **tile, **clusters[0]}, feed=demand.feed)
         if reason := conflict(config, demand):
             conflicts.append(reason)
             continue
-        overflow = (
-            f"stages={config.stages} and the epilogue's buffers overflow {config.shared_room} bytes of shared memory"
-        )
+        overflow = f"stages={config.stages} and the epilogue's buffers overflow {SHARED_BYTES} bytes of shared memory"
         for deep, staging in _pipelines(config, demand, "stages" in fields):
             shared = (replace(deep, **cluster) for cluster in clusters)
             ways += [(one, staging) for one in shared if one.cluster == 1 or not conflict(one, demand)]
@@ -201,11 +197,11 @@ def _space(demand: Demand, pinned: Pinned) -> Space:
 
 def _pipelines(config: Config, demand: Demand, is_pinned: bool) -> Iterator[tuple[Config, Staging]]:
     """The deepest pipeline that leaves the epilogue room and, unless that has all it can use, one that leaves more."""
-    fitting, room = 0, config.shared_room
-    for stages in [config.stages] if is_pinned else range(min(MAX_STAGES, room // config.stage_bytes), 1, -1):
+    fitting = 0
+    for stages in [config.stages] if is_pinned else range(min(MAX_STAGES, SHARED_BYTES // config.stage_bytes), 1, -1):
         deep = replace(config, stages=stages)
         found = list(stagings(deep, demand))
         yield from ((deep, staging) for staging in found)
         fitting += bool(found)
-        if fitting == 2 or (found and found[0].shared_bytes + config.stage_bytes <= room):
+        if fitting == 2 or (found and found[0].shared_bytes + config.stage_bytes <= SHARED_BYTES):
             return

@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from gemmsmith._backends.hopper.access import STEP_WIDTHS, Access
-from gemmsmith._backends.hopper.config import MAX_STAGES, Config, producer_registers, tile_groups
+from gemmsmith._backends.hopper.config import MAX_STAGES, Config, tile_groups
 from gemmsmith._backends.hopper.demand import Demand
 from gemmsmith._backends.hopper.task import Task
 from gemmsmith._epilogue.scalar import CARRIER
 
+SHARED_BYTES = 227 * 1024
 USABLE_REGISTERS = 224  # of 240, by the guess below
 UNROLLED_INSTRUCTIONS = 4096  # past this an epilogue loops, to keep its code and its compile time small
 MAX_LOAD_STEPS = 8
@@ -93,7 +94,7 @@ def stagings(config: Config, demand: Demand) -> Iterator[Staging]:
     for width in widths:
         least = _least(config, demand, width)
         steps = min(config.consumer_rows // 64 * groups // width, max(MAX_LOAD_STEPS, least.span))
-        room = (config.shared_room - least.shared_bytes) // least.warps
+        room = (SHARED_BYTES - least.shared_bytes) // least.warps
         if room < 0 or (width != widths[-1] and registers(config, demand, least) > USABLE_REGISTERS):
             continue
         # A second step of loads is worth more than a second slot for stores, and that more than further loads.
@@ -142,4 +143,4 @@ def registers(config: Config, demand: Demand, staging: Staging) -> float:
     held = config.accumulators * demand.has_product + per_element * staging.step_groups / 2 + demand.live_values
     if config.consumers == 1:
         return held - 15  # it has 255
-    return held + (producer_registers(config, demand) - 24) / 2 + 132 * (config.residents - 1)
+    return held + (demand.producer_registers - 24) / 2

@@ -18,10 +18,9 @@ struct SwappedOperands : LoadedOperands<IS_PACKED<Code> ? BLOCK_K / 2 : BLOCK_K>
   // Here a slab is the rows of one wgmma: all the tile's, unless tiles may be short.
   static constexpr int MOST_SLABS = BLOCK_M / SLAB_ROWS, FEWEST_SLABS = 1;
   using Accumulator = float[MOST_SLABS * SHEETS][SLAB_ROWS / 2];
-  // While the tensor cores work on batches of slices, the next is decoded. A stage's batches use all their registers in turn.
-  static constexpr bool IS_ROOMY = BLOCK_M * SHEETS * RESIDENTS <= 128;
-  static constexpr int BATCH = BLOCK_K == 64 || !IS_ROOMY || RESIDENTS > 1 ? 2 : 4, IN_FLIGHT = 1;
-  static constexpr int AHEAD = IS_ROOMY ? BLOCK_K / 16 : 4;
+  // While the tensor cores work on one batch of slices, the next is decoded. A stage has an even number of batches.
+  static constexpr int BATCH = BLOCK_K > 64 && BLOCK_M <= 64 ? 4 : 2, IN_FLIGHT = 1;
+  static constexpr int AHEAD = BLOCK_M * SHEETS <= 128 ? BLOCK_K / 16 : 4;  // as registers allow
 
   DEVICE static int first_row(const Thread&) { return 0; }
   DEVICE static int rows_left(Tile, const Thread&) { return 1 << 30; }  // every register may hold a sum

@@ -13,8 +13,8 @@
 template <class T>
 using Carried = decltype(widen(T()));
 
-// A block starts with 168 registers a thread, or 80 beside a second one. The producer's warpgroup hands over what it can spare.
-constexpr int CONSUMER_REGISTERS = (3 * (RESIDENTS > 1 ? 80 : 168) - PRODUCER_REGISTERS) / 2;
+// A block starts with 168 registers a thread, and the producer's warpgroup hands over what it can spare.
+constexpr int CONSUMER_REGISTERS = (3 * 168 - PRODUCER_REGISTERS) / 2;
 constexpr int TILE_WARPS = PINGPONG ? 4 : 4 * CONSUMERS;
 
 // Named barriers: two for ping-pong's turns, one for each consumer, and one for both.
