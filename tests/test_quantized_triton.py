@@ -318,7 +318,9 @@ def test_any_sizes(kinds, sizes, config):
 def test_real_sizes(card, pair, rows):
     if not ON_GPU:
         pytest.skip("the interpreter takes too long")
-    check(*matrices(card, PAIRS[pair], rows, 4096, 7168), lambda acc: acc.bfloat16())
+    a, b = matrices(card, PAIRS[pair], rows, 4096, 7168)
+    poison(want := product(a, b))
+    assert_close(run(a, b, lambda acc: acc.bfloat16())[0], want, noise(a))
 
 
 def chosen(target, kinds, *sizes, epilogue=lambda acc: acc.bfloat16(), **options):
