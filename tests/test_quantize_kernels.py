@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from formats import CUSTOM, FORMATS, NAMES, assert_same, assert_same_parts, label, uneven
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 import gemmsmith as gs
@@ -135,7 +135,7 @@ def test_given_scales_and_zero_points():
     check(x, gs.Format("int8", (-1, -1), zero_point="int"), 1e-38, torch.tensor(-7, device=DEVICE))
 
 
-@settings(max_examples=8)
+@settings(max_examples=8, phases=[Phase.generate])  # shrinking would compile a kernel at each step
 @given(st.sampled_from(WITH_KERNELS), st.integers(1, 20), st.integers(1, 290), st.integers(0, 3))
 def test_any_size_and_strides(format, height, depth, kind):
     x = uneven(2, 2, height + 1, depth + 1, device=DEVICE)
