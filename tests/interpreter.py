@@ -57,6 +57,8 @@ class Libdevice:
 def _assembly(text, _constraints, operands, *_):
     if "griddepcontrol" in text:
         return None
+    if text.startswith("mov"):
+        return operands[0]
     if "trap" in text:
         return _assert(operands[0] == 0, "trap")
     if text.startswith("lop3"):  # each set bit of its table is one combination of the operands' bits

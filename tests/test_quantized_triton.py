@@ -12,6 +12,7 @@ from grouped_checks import expected, poison
 from harness import Machine, assert_close, double
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sass import early_writes
 from test_grouped_triton import biased_gate, ends
 from test_reductions import block_scaled
 from torch.utils._pytree import tree_leaves
@@ -373,6 +374,7 @@ def test_few_rows_split_the_sum_and_any_count_needs_a_handful_of_kernels(uncompi
 COMPILED = [
     ("h100", "blocks", 4096),
     ("h200", "int4", 64),
+    ("h100", "nvfp4", 4096),
     ("a100", "nvfp4", 1),
     ("l4", "fp8", 16),
     ("b200", "nvfp4", 16),
@@ -395,3 +397,4 @@ def test_compiles_for_each_card(target, pair, rows, tmp_path):
         (path := tmp_path / "kernel.cubin").write_bytes(kernel.binary.image)
         code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, path], text=True)
         assert any("gsb0" not in one for one in re.findall(r"[HQ]GMMA.*", code))  # it marks those that are waited for
+        assert not early_writes(code)

@@ -28,9 +28,19 @@ def multiply(a: Operand, b: Operand, shares: str, config: Config, task: Task, pa
     left, right = (b, a) if is_swapped else (a, b)
     given = [f"{left.name}_tile, {right.name}_tile, {k}, {shares}, BLOCK_K"]
     given += [f"({', '.join(_how(side, _held(b, task), config, task))})" for side in (left, right)]
-    given.append('"promoted"' if task.is_promoted else '"direct"')
+    given.append(f'"{_summing(task)}"')
     call = f"multiply_codes({'tl.trans(acc)' if is_swapped else 'acc'}, {', '.join(given)})"
     return [*lines, f"acc = tl.trans({call})" if is_swapped else f"acc = {call}"]
+
+
+def _summing(task: Task) -> str:
+    """Hopper reads a decoded weight from registers for as long as its product runs, so each step waits for its own.
+
+    Triton would leave products running, and ptxas before 13.3 then decodes the next step into the same registers.
+    """
+    if task.path == "weight-only" and task.target.capability == (9, 0):
+        return "awaited"
+    return "promoted" if task.is_promoted else "direct"
 
 
 def _has_group_products(task: Task) -> bool:

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from gemmsmith._backends.triton.library.functions import real
-from gemmsmith._backends.triton.library.hardware import from_e4m3, from_e5m2, mask_and_set
+from gemmsmith._backends.triton.library.hardware import awaited, from_e4m3, from_e5m2, mask_and_set
 from gemmsmith._backends.triton.library.tiles import evens_and_odds, fetch
 
 
@@ -68,6 +68,8 @@ def add_product(left, right, acc, input_precision: tl.constexpr, out_dtype: tl.c
     if input_precision == "promoted":
         # Triton would fold a plain addition back into the product.
         return tl.fma(tl.dot(left[0], right[0]), tl.broadcast_to(left[1] * right[1], acc.shape), acc)
+    elif input_precision == "awaited":
+        return awaited(tl.dot(left[0], right[0], acc))
     else:
         return tl.dot(left[0], right[0], acc, out_dtype=out_dtype)
 

@@ -35,6 +35,11 @@ def rounded_sqrt(x):
 
 
 @triton.jit
+def awaited(acc):
+    return acc
+
+
+@triton.jit
 def stop_if(wrong):
     tl.device_assert(wrong == 0, "an id lies outside its table")
 

@@ -30,6 +30,12 @@ def quick_tanh(x):
 
 
 @triton.jit
+def awaited(acc):
+    """A use of the sum, so that Triton waits for its product. The assembler drops the move."""
+    return instruction("mov.b32", acc)
+
+
+@triton.jit
 def stop_if(wrong):
     """An assertion would be a call, and a call makes the tensor cores' asynchronous instructions wait in turn."""
     trap: tl.constexpr = "{ .reg .pred p; setp.ne.s32 p, $1, 0; @p trap; mov.b32 $0, 0; }"
