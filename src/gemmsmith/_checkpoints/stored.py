@@ -142,7 +142,7 @@ def adopted(
 def strips(matrix: Tensor) -> Sequence[Tensor]:
     """Views of a few rows each. Large temporaries between lasting weights would leave the CPU's heap full of holes."""
     size = 2**17 if matrix.is_cpu else 2**22
-    return matrix.split(max(1, size // max(1, matrix.shape[1] * matrix.itemsize)))
+    return list(matrix.split(max(1, size // max(1, matrix.shape[1] * matrix.itemsize))))
 
 
 def read_scales(entry: Entry, format: Format, device: torch.device) -> Tensor:
