@@ -10,6 +10,7 @@ from gemmsmith._grouped import grouped_matmul, per_group
 from gemmsmith._invariance import batch_invariant
 from gemmsmith._loss import linear_cross_entropy
 from gemmsmith._models.quantize import quantize_
+from gemmsmith._models.save import save_pretrained
 from gemmsmith._moe.entry import moe
 from gemmsmith._products import linear, matmul, mm_plus_mm
 from gemmsmith._quantized.entry import quantize
@@ -44,6 +45,7 @@ __all__ = [
     "quantize",
     "quantize_",
     "record",
+    "save_pretrained",
     "tune",
     "use_table",
 ]

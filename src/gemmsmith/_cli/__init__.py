@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 import gemmsmith as gs
-from gemmsmith._cli import bench, doctor, explain, table, tune
+from gemmsmith._cli import bench, doctor, explain, quantize, table, tune
 from gemmsmith._cli.errors import UsageError, describe
 
-_COMMANDS = {"bench": bench, "doctor": doctor, "explain": explain, "table": table, "tune": tune}
+_COMMANDS = {"bench": bench, "doctor": doctor, "explain": explain, "quantize": quantize, "table": table, "tune": tune}
 
 
 class _Parser(argparse.ArgumentParser):

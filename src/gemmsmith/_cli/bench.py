@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import os
-import re
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -69,7 +68,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    device = _device(args.device)
+    device = options.device(args.device)
     cases = _cases(args, device)
     if args.chart:
         chart.check(args.chart)
@@ -93,19 +92,6 @@ def run(args: argparse.Namespace) -> int:
             for name, reason in reasons.items():
                 print(f"gemmsmith bench: {result.case}: {name} {verdict}: {reason}", file=sys.stderr)
     return int(any(result.wrong or OURS not in result.times for result in found))
-
-
-def _device(name: str | None) -> torch.device:
-    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
-    if name == "cpu":
-        return torch.device(name)
-    match = re.fullmatch(r"cuda(?::([0-9]+))?", name)
-    if not match:
-        raise UsageError(f"--device {name}: expected cpu, cuda or cuda:N")
-    index, count = int(match[1] or 0), torch.cuda.device_count()
-    if index >= count:
-        raise UsageError(f"--device {name}: PyTorch finds {count} CUDA devices; `gemmsmith doctor` says more")
-    return torch.device("cuda", index)
 
 
 def _cases(args: argparse.Namespace, device: torch.device) -> list[Case]:

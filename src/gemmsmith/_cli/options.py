@@ -7,6 +7,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from gemmsmith._cli import epilogues
 from gemmsmith._cli.case import DTYPES, Case, Shape
 from gemmsmith._cli.errors import UsageError
@@ -24,6 +26,19 @@ def shape(text: str) -> Shape:
     if math.prod(batch) * max(m * n, m * k, n * k) >= 2**60:
         raise argparse.ArgumentTypeError(f"{text} is too large for PyTorch's tensors")
     return Shape(m, n, k, tuple(batch))
+
+
+def device(name: str | None) -> torch.device:
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    if name == "cpu":
+        return torch.device(name)
+    match = re.fullmatch(r"cuda(?::([0-9]+))?", name)
+    if not match:
+        raise UsageError(f"--device {name}: expected cpu, cuda or cuda:N")
+    index, count = int(match[1] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise UsageError(f"--device {name}: PyTorch finds {count} CUDA devices; `gemmsmith doctor` says more")
+    return torch.device("cuda", index)
 
 
 def _config_field(text: str) -> tuple[str, object]:

@@ -34,10 +34,9 @@ def choose(model: nn.Module, filter: Filter | None) -> list[Choice]:
         weight = dict(module.named_parameters(recurse=False)).get("weight")
         sharers = tuple(other for other in holders.get(id(weight), ()) if other != name)
         if layers.is_dense(module) or layers.fits_moe(module):
-            if filter is None:
-                skipped = _role(model, name, sharers)
-            else:
-                skipped = None if filter(name, module) else "left out by the filter"
+            skipped = _role(model, name, sharers)
+            if filter is not None:
+                skipped = None if filter(name, module) else skipped or "left out by the filter"
             chosen.append(Choice(name, module, _obstacle(module) or skipped, sharers))
         elif weight is not None and is_router(model, name):
             chosen.append(Choice(name, module, "router", sharers))

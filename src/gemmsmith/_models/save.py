@@ -1,0 +1,169 @@
+"""`gemmsmith.save_pretrained`."""
+
+from __future__ import annotations
+
+import copy
+import itertools
+import json
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gemmsmith._models import layers, layout
+from gemmsmith._models.choice import is_router
+from gemmsmith._models.extra import import_transformers
+from gemmsmith._models.folder import replacing, write_tensors
+from gemmsmith._quantized.tensor import QuantizedTensor
+
+# compressed-tensors would pass over such layers, which would keep random weights. It refuses a field it does not know.
+_CONV1D = {"conv1d_layers_need_gemmsmith_to_load": True}
+
+
+class _Matrix(NamedTuple):
+    name: str  # of the layer in the files, where each expert's gate, up and down is one
+    targets: tuple[str, ...]
+    weight: QuantizedTensor
+    activations: layers.Activations | None
+    scheme: dict[str, Any]
+
+
+def save_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
+    """Writes a transformers model as safetensors and `config.json`, in the compressed-tensors layout.
+
+    A format that the layout cannot hold is a `ValueError`, raised before anything is written. An earlier checkpoint in
+    the folder is replaced only once the new one is complete.
+    """
+    write = prepare(model)
+    with replacing(Path(folder)) as new:
+        write(new)
+
+
+@torch.no_grad()
+def prepare(model: Any) -> Callable[[Path], None]:
+    """Checks that the model can be saved. Returns the function that writes it into an empty folder."""
+    if not isinstance(model, import_transformers("save_pretrained").PreTrainedModel):
+        raise TypeError(
+            f"model must be a transformers model, not a {type(model).__name__}. "
+            "Unwrap a compiled one, and save any other's state_dict with torch.save."
+        )
+    state, config = model.state_dict(keep_vars=True), copy.deepcopy(model.config)
+    _untie(model, state, config)
+    matrices, ignored, stacked = [], [], {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if name.endswith(".base_layer"):
+            raise ValueError(f"{name} is wrapped by an adapter. Save the adapter with peft, and unload it.")
+        weights = layers.weights_of(module)
+        for attribute, weight in weights.items():
+            key = f"{name}.{attribute}"
+            if isinstance(weight, QuantizedTensor):
+                del state[key]
+                matrices += _matrices(model, name, attribute, weight)
+            elif layers.is_experts(module):
+                stacked[key] = state.pop(key)
+                ignored.append(rf"re:{re.escape(name)}\.")
+            else:
+                ignored += [name, *(each.removesuffix(".weight") for each in _as_in_files(model, {key: weight}))]
+        if not weights and hasattr(module, "weight") and is_router(model, name):
+            ignored.append(name)
+    for key, tensor in (state | stacked).items():
+        if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta:
+            kind = "tensor with no values" if tensor.is_meta else type(tensor).__name__
+            raise ValueError(f"{key} cannot be saved: it is a {kind}.")
+    # In a quantized checkpoint, transformers finds dense experts only if they are stacked.
+    dense = _as_in_files(model, state) | stacked if matrices else _as_in_files(model, state | stacked)
+
+    config.dtype, config.architectures = model.dtype, [type(model).__name__]
+    vars(config).pop("quantization_config", None)
+    if matrices:
+        config.quantization_config = _quantization_config(matrices, ignored)
+    for problem in dict.fromkeys(filter(None, map(_unreadable, matrices))):
+        warnings.warn(f"transformers does not read {problem}. Load this with gemmsmith.from_pretrained.", stacklevel=4)
+
+    def quantized() -> Iterator[tuple[str, Tensor]]:
+        for matrix in matrices:
+            for name, tensor in layout.tensors(matrix.weight, matrix.activations).items():
+                yield f"{matrix.name}.{name}", tensor
+
+    @torch.no_grad()
+    def write(folder: Path) -> None:
+        config.to_json_file(folder / "config.json")
+        if model.can_generate():
+            model.generation_config.to_json_file(folder / "generation_config.json")
+        write_tensors(folder, itertools.chain(dense.items(), quantized()))
+
+    return write
+
+
+def _untie(model: Any, state: dict[str, Tensor], config: Any) -> None:
+    """Leaves out the tensors that loading ties again. If one has parted from its source, loading must tie none."""
+    tied = model.get_expanded_tied_weights_keys(all_submodels=True)
+    tied = {target: source for target, source in tied.items() if target in state and source in state}
+    if all(state[t] is state[s] and not isinstance(state[t], QuantizedTensor) for t, s in tied.items()):
+        for target in tied:
+            del state[target]
+    else:
+        config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+
+
+def _as_in_files(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """With the names and shapes that the architecture's checkpoints have. Quantized experts part as views."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, state)
+
+
+def _matrices(model: Any, name: str, attribute: str, weight: QuantizedTensor) -> Iterator[_Matrix]:
+    module = model.get_submodule(name)
+    activations = layers.activations_of(module)
+    try:
+        for key, piece in _as_in_files(model, {f"{name}.{attribute}": weight}).items():
+            if not (isinstance(piece, QuantizedTensor) and piece.ndim == 2 and key.endswith(".weight")):
+                raise layout.Unholdable(f"{key}, which this architecture does not store as linear layers")
+            layer, scheme = key.removesuffix(".weight"), layout.scheme(piece, activations)
+            targets: tuple[str, ...] = name, layer
+            if layers.is_experts(module):  # transformers knows the experts' group by a pattern that names them
+                targets = ("re:" + re.sub(r"\d+(?=\\\.\w+$)", r"\\d+", re.escape(layer)) + "$",)
+            yield _Matrix(layer, targets, piece, activations, scheme | (_CONV1D if layers.is_conv1d(module) else {}))
+    except layout.Unholdable as error:
+        raise ValueError(
+            f"{name} cannot be saved: the compressed-tensors layout cannot hold {error}. "
+            "Choose another format, leave the layer out with filter=, or save the state_dict with torch.save."
+        ) from None
+
+
+def _quantization_config(matrices: list[_Matrix], ignored: list[str]) -> dict[str, Any]:
+    groups: dict[str, dict[str, None]] = {}
+    for matrix in matrices:
+        groups.setdefault(json.dumps(matrix.scheme), {}).update(dict.fromkeys(matrix.targets))
+    listed = [{"targets": list(targets), **json.loads(scheme)} for scheme, targets in groups.items()]
+    if len(listed) == 1 and not _CONV1D.keys() & listed[0].keys():
+        listed[0]["targets"] = ["Linear"]  # which serving engines match, whatever they call their layers
+    formats = {group["format"] for group in listed}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": formats.pop() if len(formats) == 1 else "mixed-precision",
+        "quantization_status": "compressed",
+        "config_groups": {f"group_{place}": group for place, group in enumerate(listed)},
+        "ignore": list(dict.fromkeys(ignored)),
+    }
+
+
+def _unreadable(matrix: _Matrix) -> str | None:
+    """What the layout holds, and transformers 5.27 with compressed-tensors 0.21 refuses or misreads."""
+    weights, format = matrix.scheme["weights"], matrix.weight.format
+    if _CONV1D.keys() & matrix.scheme.keys():
+        return "quantized Conv1D layers"
+    if weights["actorder"]:
+        return "act-order weights"
+    if not matrix.targets[0].startswith("re:"):
+        return None
+    if matrix.activations is not None:
+        return "experts that quantize their activations"
+    in_blocks = format.element == "e4m3" and format.block[1] != -1
+    return f"experts in {format}" if in_blocks or format == "nvfp4" or not weights["symmetric"] else None

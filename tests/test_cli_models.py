@@ -1,0 +1,69 @@
+"""`gemmsmith quantize`."""
+
+import math
+import re
+
+import pytest
+import torch
+from tiny_models import tiny
+
+import gemmsmith as gs
+from gemmsmith._cli import main
+
+IDS = [(7 * place) % 96 for place in range(30)]
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A dense checkpoint whose words are numbers, and a text."""
+    path = tmp_path_factory.mktemp("source")
+    tiny("llama").save_pretrained(path)
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    tokenizer = Tokenizer(models.WordLevel({str(word): word for word in range(96)}, "0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(path)
+    (path / "text").write_text(" ".join(map(str, IDS)))
+    (path / "empty").touch()
+    return path
+
+
+def quantize(*arguments):
+    return main(["quantize", *map(str, arguments), "--device", "cpu"])
+
+
+def test_quantize_saves_a_model_and_measures_transformers_own_loss(source, tmp_path, capsys):
+    measure = "--text", source / "text", "--tokens", 20, "--context", 10
+
+    assert quantize(source, tmp_path, "--weights", "mxfp4", "--skip", "*.self_attn", *measure) == 0
+
+    out, err = capsys.readouterr()
+    printed = re.search(r"Perplexity on 20 tokens: (\S+) before, (\S+) after", out).groups()
+    ids = torch.tensor(IDS[:20]).view(2, 10)
+    for path, perplexity in zip((source, tmp_path), printed, strict=True):
+        loss = gs.from_pretrained(path, "cpu")(ids, labels=ids).loss.item()
+        assert float(perplexity) == pytest.approx(math.exp(loss), rel=1e-4)
+    assert "Quantized 3 of 8 layers" in out and "output SQNR" in out and "Quantizing" in err
+    assert (tmp_path / "tokenizer.json").read_bytes() == (source / "tokenizer.json").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--text", "{}/missing"], "No such file"),
+        (["--text", "{}/empty"], "fewer than 2 tokens"),
+        (["--context", "1"], "2 or more"),
+        (["--skip", "nothing"], "matches no layer"),
+        (["--skip", "*"], "no layer is left"),
+        (["--activations", "nvfp4"], "cannot hold nvfp4 activations"),
+    ],
+)
+def test_quantize_says_what_is_wrong_and_leaves_nothing(arguments, message, source, tmp_path, capsys):
+    assert quantize(source, tmp_path / "out", *(argument.format(source) for argument in arguments))
+
+    assert message in capsys.readouterr().err.splitlines()[-1] and not list(tmp_path.iterdir())
+
+
+def test_quantize_does_not_overwrite_its_source(source, capsys):
+    assert quantize(source, source / ".") == 2 and "own folder" in capsys.readouterr().err

@@ -1,0 +1,188 @@
+"""`save_pretrained`, read back by transformers with compressed-tensors, and by ourselves."""
+
+import json
+import os
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tiny_models import error, tiny, tokens
+
+import gemmsmith as gs
+from gemmsmith._formats import NAMED
+from gemmsmith._models import folder, layers, layout
+
+
+def read_by_transformers(path):
+    pytest.importorskip("compressed_tensors")
+    from transformers import AutoModelForCausalLM
+
+    model, problems = AutoModelForCausalLM.from_pretrained(path, output_loading_info=True)
+    assert not any(problems.values()), problems
+    return model
+
+
+def files(path):
+    return {file.name: file.read_bytes() for file in path.iterdir()}
+
+
+def saved(path, kind="llama", *formats, dtype=torch.bfloat16, filter=None, **changes):
+    model = tiny(kind, dtype, **changes)
+    gs.quantize_(model, *formats, filter=filter)
+    gs.save_pretrained(model, path)
+    return model
+
+
+def assert_same_logits(loaded, model, tolerance):
+    with torch.no_grad():
+        assert error(loaded(tokens()).logits, model(tokens()).logits) <= tolerance
+
+
+@pytest.mark.parametrize("weights", NAMED)
+def test_each_named_format_reads_back(weights, tmp_path):
+    # compressed-tensors widens 4-bit floats, and e8m0 scales, to bfloat16 alone
+    dtype, tolerance = (torch.bfloat16, 0.025) if weights in ("nvfp4", "mxfp4", "mxfp8") else (torch.float32, 1e-5)
+    model = saved(tmp_path, "llama", weights, dtype=dtype, tie_word_embeddings=True)
+
+    ours = gs.from_pretrained(tmp_path, "cpu")
+
+    assert ours.lm_head.weight is ours.model.embed_tokens.weight
+    assert_same_logits(ours, model, 1e-3 if weights == "nvfp4" else 0)
+    assert_same_logits(read_by_transformers(tmp_path), model, tolerance)
+
+
+@settings(max_examples=40)
+@given(
+    element=st.sampled_from(["int4", "int8", "e4m3"]),
+    block=st.sampled_from([(1, -1), (-1, -1), (1, 32), (1, 128), (4, 64), (-1, 32), (8, -1)]),
+    has_zeros=st.booleans(),
+    shape=st.tuples(st.sampled_from([1, 13, 24]), st.sampled_from([48, 96, 192])),
+)
+def test_compressed_tensors_decompresses_a_matrix_to_its_values(element, block, has_zeros, shape):
+    tool = pytest.importorskip("compressed_tensors.quantization")
+    from compressed_tensors.compressors import BaseCompressor
+
+    format = gs.Format(element, block, zero_point="int" if has_zeros and element != "e4m3" else "none")
+    q = gs.quantize(torch.randn(shape) + 0.5, format)
+
+    scheme = tool.QuantizationScheme(targets=[], **layout.scheme(q, None))
+    values = BaseCompressor.get_value_from_registry(scheme.format).decompress(layout.tensors(q, None), scheme)
+
+    assert torch.equal(values["weight"], q.dequantize())
+
+
+@pytest.mark.parametrize(
+    ("weights", "activations"),
+    [
+        ("fp8", layers.Activations("fp8")),
+        ("fp8_128x128", layers.Activations("fp8_1x128")),
+        ("fp8_tensor", layers.Activations("fp8_tensor", torch.tensor(0.004))),
+        (
+            "int8",
+            layers.Activations(gs.Format("int8", (-1, -1), zero_point="int"), torch.tensor(0.02), torch.tensor(9)),
+        ),
+    ],
+    ids=["by token", "by group", "static", "static with a zero point"],
+)
+def test_activations_are_quantized_alike_after_loading(weights, activations, tmp_path):
+    model, name = tiny("llama"), "model.layers.0.mlp.up_proj"
+    layers.set_dense(model, name, gs.quantize(model.get_submodule(name).weight.detach(), weights), activations)
+
+    gs.save_pretrained(model, tmp_path)
+
+    assert_same_logits(gs.from_pretrained(tmp_path, "cpu"), model, 0)
+    assert_same_logits(read_by_transformers(tmp_path), model, 1e-5)
+
+
+@pytest.mark.filterwarnings("error:transformers does not read")
+@pytest.mark.parametrize(
+    ("kind", "experts", "others"),
+    [("qwen3_moe", gs.Format("int4", (1, 64)), "int4"), ("mixtral", "fp8", "fp8"), ("mixtral", None, "int8")],
+)
+def test_experts_and_mixed_formats_read_back(kind, experts, others, tmp_path):
+    model = tiny(kind)
+    gs.quantize_(model, experts, filter=lambda name, module: name.endswith("experts"))
+    gs.quantize_(model, others, filter=lambda name, module: "self_attn" in name)
+
+    gs.save_pretrained(model, tmp_path)
+
+    assert_same_logits(gs.from_pretrained(tmp_path, "cpu"), model, 0)
+    assert_same_logits(read_by_transformers(tmp_path), model, 1e-5)
+
+
+@pytest.mark.parametrize(("kind", "weights"), [("gpt2", "int4"), ("qwen3_moe", "int4"), ("mixtral", "fp8_128x128")])
+def test_what_only_we_read_back_comes_with_a_warning(kind, weights, tmp_path):
+    with pytest.warns(UserWarning, match="transformers does not read") as caught:
+        model = saved(tmp_path, kind, weights)
+
+    assert [warning.filename for warning in caught] == [__file__]
+    assert_same_logits(gs.from_pretrained(tmp_path, "cpu"), model, 0)
+    if kind == "gpt2":
+        with pytest.raises(ValueError, match="conv1d_layers_need_gemmsmith"):
+            read_by_transformers(tmp_path)
+
+
+def test_a_quantized_head_is_saved_apart_from_the_embedding(tmp_path):
+    model = saved(tmp_path, "llama", "int8", dtype=torch.float32, filter=lambda *_: True, tie_word_embeddings=True)
+
+    assert model.config.tie_word_embeddings and not hasattr(model.config, "quantization_config")
+    assert_same_logits(gs.from_pretrained(tmp_path, "cpu"), model, 0)
+    assert_same_logits(read_by_transformers(tmp_path), model, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "formats", "message"),
+    [
+        ("llama", [gs.Format("int4", zero_point="float")], "q_proj .* float zero points"),
+        ("llama", [gs.Format("e5m2")], "e5m2"),
+        ("llama", [gs.Format("int4", (1, 100))], "groups of 100 in rows of 128"),
+        ("llama", ["nvfp4", "nvfp4"], "without a calibrated scale"),
+        ("llama", ["fp8", "fp8_128x128"], "activations in fp8_128x128"),
+        ("gpt_oss", ["mxfp4"], "experts.gate_up_proj, which this architecture does not store"),
+    ],
+)
+def test_a_format_that_the_layout_cannot_hold_is_refused_before_writing(kind, formats, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        saved(tmp_path / "new", kind, *formats)
+
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_save_replaces_a_checkpoint_whole_or_not_at_all(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(folder, "SHARD_BYTES", 70_000)
+        model = saved(tmp_path, "llama", "int8")
+    (tmp_path / "notes.txt").write_text("mine")
+    earlier, other, replace = files(tmp_path), tiny("llama"), os.replace
+    assert_same_logits(gs.from_pretrained(tmp_path, "cpu"), model, 0)
+    assert len(set(json.loads(earlier["model.safetensors.index.json"])["weight_map"].values())) > 1
+
+    def fail_at(step, real):
+        calls = iter(range(100))
+
+        def call(*args):
+            if next(calls) == step:
+                raise OSError("the disk is full")
+            return real(*args)
+
+        return call
+
+    faults = [("os.replace", fail_at(step, replace)) for step in range(len(earlier) - 1 + 3)]
+    for name, fault in [("safetensors.torch.save_file", fail_at(0, None)), *faults]:
+        with monkeypatch.context() as patch, pytest.raises(OSError, match="disk is full"):
+            patch.setattr(name, fault)
+            gs.save_pretrained(other, tmp_path)
+        assert files(tmp_path) == earlier
+
+    gs.save_pretrained(other, tmp_path)
+    assert set(files(tmp_path)) == {"config.json", "generation_config.json", "model.safetensors", "notes.txt"}
+    assert_same_logits(read_by_transformers(tmp_path), other, 0)
+
+
+def test_the_absence_of_transformers_is_one_line(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+
+    with pytest.raises(ImportError, match=r"^save_pretrained needs transformers: pip install \S+$"):
+        gs.save_pretrained(torch.nn.Linear(2, 2), tmp_path)
