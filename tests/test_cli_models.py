@@ -1,5 +1,6 @@
-"""`gemmsmith quantize`."""
+"""`gemmsmith quantize`, and `gemmsmith bench --decode`."""
 
+import json
 import math
 import re
 
@@ -8,7 +9,7 @@ import torch
 from tiny_models import tiny
 
 import gemmsmith as gs
-from gemmsmith._cli import main
+from gemmsmith._cli import decode, main
 
 IDS = [(7 * place) % 96 for place in range(30)]
 
@@ -67,3 +68,36 @@ def test_quantize_says_what_is_wrong_and_leaves_nothing(arguments, message, sour
 
 def test_quantize_does_not_overwrite_its_source(source, capsys):
     assert quantize(source, source / ".") == 2 and "own folder" in capsys.readouterr().err
+
+
+def test_the_decoder_of_the_race_gives_the_logits_of_a_whole_sequence():
+    model = tiny("llama", head_dim=128)
+    decoder, ids, logits = decode._Decoder(model, None), [], []
+    decoder.position.zero_()
+
+    with torch.no_grad():
+        for _ in range(4):
+            ids.append(decoder.token.item())
+            logits.append(decoder.step())
+
+        torch.testing.assert_close(torch.cat(logits, 1), model(torch.tensor([ids])).logits)
+
+
+@pytest.mark.thorough(mode=["compiled"])
+@pytest.mark.parametrize("mode", ["eager", "compiled"])
+def test_bench_races_decoding(mode, device, fresh_compiler, tmp_path, capsys):
+    pytest.importorskip("transformers")
+    options = ["--device", str(device), "--json", str(tmp_path / "out.json"), *["--no-compile"] * (mode == "eager")]
+
+    assert main(["bench", "--decode", "1x128x256", *options]) == 0
+
+    rates = json.loads((tmp_path / "out.json").read_text())["tokens_per_second"]
+    assert f"{rates['int4'] / rates['bf16']:.2f}x" in capsys.readouterr().out
+
+
+def test_bench_times_no_decoding_that_is_wrong(monkeypatch, capsys):
+    pytest.importorskip("transformers")
+    monkeypatch.setattr("gemmsmith._models.layers.linear", lambda x, weight, bias: -gs.linear(x, weight))
+
+    assert main(["bench", "--decode", "1x128x256", "--no-compile", "--device", "cpu"]) == 1
+    assert "WRONG" in capsys.readouterr().err

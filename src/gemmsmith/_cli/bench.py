@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from gemmsmith import _timing as timing
-from gemmsmith._cli import accuracy, chart, machine, options, results
+from gemmsmith._cli import accuracy, chart, decode, machine, options, results
 from gemmsmith._cli.case import LOSS, Call, Case, Inputs, LossCase, Shape, product
 from gemmsmith._cli.epilogues import BUILT_IN
 from gemmsmith._cli.errors import UsageError, describe
@@ -56,6 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--backward", action="store_true", help="race training steps: each call, then the gradients of its inputs")
     add("--loss", action="store_true", help="race training steps of linear_cross_entropy: tokens x vocabulary x width")
     add("--moe", action="store_true", help="race mixture-of-experts layers: tokens x width x an expert's inner width")
+    add("--decode", action="store_true", help="race a quantized Llama, a token at a time: layers x width x inner width")
     add("--experts", type=int, default=128, metavar="E", help="of a --moe layer (default: 128)")
     add("--top-k", type=int, default=8, metavar="K", help="the experts that each token is sent to (default: 8)")
     add("--batch-invariant", action="store_true", help="also time gemmsmith inside batch_invariant()")
@@ -69,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     device = options.device(args.device)
-    cases = _cases(args, device)
+    cases = [] if args.decode else _cases(args, device)
     if args.chart:
         chart.check(args.chart)
     for path in filter(None, (args.json, args.chart)):
@@ -77,6 +78,8 @@ def run(args: argparse.Namespace) -> int:
     mode = None if args.no_compile else "max-autotune-no-cudagraphs" if args.max_autotune else "default"
 
     with torch.no_grad(), torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        if args.decode:
+            return decode.run(args, device, mode)
         found = _measure_all(cases, device, mode, args.traceback, args.batch_invariant)
     benchmark = Benchmark(device, machine.device_name(device), machine.versions(), timing.method(device), mode, found)
 

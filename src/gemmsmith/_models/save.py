@@ -54,7 +54,7 @@ def prepare(model: Any) -> Callable[[Path], None]:
         )
     state, config = model.state_dict(keep_vars=True), copy.deepcopy(model.config)
     _untie(model, state, config)
-    matrices, ignored, stacked = [], [], {}
+    matrices, ignored, stacked = list[_Matrix](), [], {}
     for name, module in model.named_modules(remove_duplicate=False):
         if name.endswith(".base_layer"):
             raise ValueError(f"{name} is wrapped by an adapter. Save the adapter with peft, and unload it.")
@@ -115,7 +115,7 @@ def _as_in_files(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """With the names and shapes that the architecture's checkpoints have. Quantized experts part as views."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    return revert_weight_conversion(model, state)
+    return dict(revert_weight_conversion(model, state))
 
 
 def _matrices(model: Any, name: str, attribute: str, weight: QuantizedTensor) -> Iterator[_Matrix]:
