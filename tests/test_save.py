@@ -96,6 +96,17 @@ def test_activations_are_quantized_alike_after_loading(weights, activations, tmp
     assert_same_logits(read_by_transformers(tmp_path), model, 1e-5)
 
 
+def test_calibrated_nvfp4_activations_read_back(tmp_path):
+    model, name = tiny("llama", torch.bfloat16), "model.layers.0.mlp.up_proj"
+    weight = gs.quantize(model.get_submodule(name).weight.detach(), "nvfp4")
+    layers.set_dense(model, name, weight, layers.Activations("nvfp4", torch.tensor(2.0**-9)))
+
+    gs.save_pretrained(model, tmp_path)
+
+    assert gs.from_pretrained(tmp_path, "cpu").get_submodule(name).input_scale.item() == 2.0**-9
+    assert read_by_transformers(tmp_path).get_submodule(name).input_global_scale.item() == 2.0**9
+
+
 @pytest.mark.filterwarnings("error:transformers does not read")
 @pytest.mark.parametrize(
     ("kind", "experts", "others"),
@@ -108,7 +119,7 @@ def test_experts_and_mixed_formats_read_back(kind, experts, others, tmp_path):
 
     gs.save_pretrained(model, tmp_path)
 
-    assert_same_logits(gs.from_pretrained(tmp_path, "cpu"), model, 0)
+    assert_same_logits(gs.from_pretrained(tmp_path, "cpu"), model, 0)  # so dense experts run through `moe` there too
     assert_same_logits(read_by_transformers(tmp_path), model, 1e-5)
 
 

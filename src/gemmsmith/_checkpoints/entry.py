@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from gemmsmith._models.extra import import_transformers
+
 
 def from_pretrained(folder_or_hub_name: str | os.PathLike[str], device: torch.device | str | int = "cuda") -> Any:
     """Loads a checkpoint as a transformers model in eval mode, with its quantized weights as `QuantizedTensor`s.
@@ -17,10 +19,7 @@ def from_pretrained(folder_or_hub_name: str | os.PathLike[str], device: torch.de
     Raises:
         CheckpointError: the checkpoint is damaged, incomplete or of an unknown kind.
     """
-    try:
-        import transformers  # noqa: F401
-    except ImportError as error:
-        raise ImportError("from_pretrained needs transformers: pip install 'gemmsmith[transformers]'") from error
+    import_transformers("from_pretrained")
     from gemmsmith._checkpoints.load import load
 
     return load(folder_or_hub_name, torch.device(device))

@@ -35,6 +35,7 @@ def load(source: str | os.PathLike[str], device: torch.device) -> Any:
         skeleton.compute_buffers(model, device)
         _fill(plan)
         _tie(plan)
+    layers.route_experts(model)
     return model
 
 

@@ -58,6 +58,9 @@ def prepare(model: Any) -> Callable[[Path], None]:
     for name, module in model.named_modules(remove_duplicate=False):
         if name.endswith(".base_layer"):
             raise ValueError(f"{name} is wrapped by an adapter. Save the adapter with peft, and unload it.")
+        if isinstance(module, layers.Dense):
+            for buffer in ("input_scale", "input_zero_point"):  # the layout has its own names and shapes for them
+                state.pop(f"{name}.{buffer}", None)
         weights = layers.weights_of(module)
         for attribute, weight in weights.items():
             key = f"{name}.{attribute}"
