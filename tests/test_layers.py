@@ -24,6 +24,7 @@ LAYERS = [
     ["_inner"],
     ["_grouped"],
     ["_products", "_operators", "_scaled_mm"],
+    ["_fuse", "_registration"],
     ["_compile"],
     ["_list_call"],
     ["_call", "_list_autograd", "_list_members", "_list_outs"],

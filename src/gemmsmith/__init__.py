@@ -1,6 +1,6 @@
 """Matrix products with any PyTorch function fused in. Only the names in `__all__` are public."""
 
-from gemmsmith import _operators  # noqa: F401 (it registers its rules)
+from gemmsmith import _operators, _registration  # noqa: F401 (they register rules, and the compile back end)
 from gemmsmith._checkpoints.entry import from_pretrained
 from gemmsmith._errors import CheckpointError, EpilogueError, FusionWarning, RetraceWarning, TableError
 from gemmsmith._explain import explain

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
@@ -57,6 +58,24 @@ def graph_operator(name: str, run: Callable[..., Any]) -> Callable[..., Any]:
 
     higher_order_ops._hop_name_to_variable_class[name] = higher_order_ops.WrapHigherOrderVariable
     return Operator(name)
+
+
+def inductor() -> SimpleNamespace:
+    """What the compile back end needs of Inductor, which takes another second to import."""
+    from torch._inductor import config, list_mode_options
+    from torch._inductor.compile_fx import compile_fx
+    from torch._inductor.custom_graph_pass import CustomGraphPass
+    from torch._inductor.fx_passes.post_grad import remove_noop_ops
+    from torch._inductor.pattern_matcher import stable_topological_sort
+
+    return SimpleNamespace(
+        config=config,
+        modes=list_mode_options,
+        compile=compile_fx,
+        Pass=CustomGraphPass,
+        sort=stable_topological_sort,
+        tidy=remove_noop_ops,
+    )
 
 
 def outside(function: Callable[[], Result]) -> Result:

@@ -14,10 +14,12 @@ from gemmsmith._backends.hopper import choose
 from gemmsmith._backends.hopper import lists as hopper_lists
 from gemmsmith._backends.hopper.alike import alike
 from gemmsmith._backends.hopper.config import check_fields
+from gemmsmith._backends.hopper.rank import Ranking
 from gemmsmith._backends.hopper.task import Task
 from gemmsmith._backends.triton import choose as triton_choose
 from gemmsmith._backends.triton import config as triton_config
 from gemmsmith._backends.triton import lists as triton_lists
+from gemmsmith._backends.triton.rank import rank as triton_rank
 from gemmsmith._backends.triton.task import Task as TritonTask
 from gemmsmith._epilogue.plan import Plan, plan
 from gemmsmith._formats import Format
@@ -97,6 +99,14 @@ def prepare(work: Work, target: Target) -> Prepared:
     if isinstance(task, TritonTask):
         return replace(prepared, triton=triton_choose.choose(task, pinned))
     return replace(prepared, task=task, choice=choose.choose(task, pinned)) if task else prepared
+
+
+def estimated(work: Work, target: Target) -> tuple[Prepared, float | None]:
+    """What `prepare` finds before it compiles, and the microseconds of the best kernel, if any would run."""
+    prepared, task, pinned = _planned(work, target)
+    if isinstance(task, TritonTask):
+        return prepared, triton_rank(task, pinned)[0].microseconds
+    return replace(prepared, task=task), Ranking(task, pinned).best().microseconds if task else None
 
 
 def _prepare_list(work: Work, target: Target) -> Prepared:

@@ -329,3 +329,12 @@ def inductor_config() -> Any:
     from torch._inductor import config  # takes a second
 
     return config
+
+
+BACKEND_REGISTRY = "torch._dynamo.backends.registry"
+
+
+def known_backends(registry: Any) -> dict[str, Any]:
+    """The entry points of `torch.compile`'s back ends, by name."""
+    found: dict[str, Any] = registry._BACKENDS
+    return found

@@ -1,0 +1,170 @@
+"""Decides, for each product of a graph, which region to fuse, if any, and says why."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from torch import fx
+
+from gemmsmith import _dynamo, _target
+from gemmsmith._backends.hopper.choose import choose
+from gemmsmith._backends.hopper.task import Task
+from gemmsmith._compile.encode import line_of
+from gemmsmith._fuse.estimate import MARGIN, Call, judge, times
+from gemmsmith._fuse.flow import CAST, CLONE, Flow, Kind, Node, shape, value
+from gemmsmith._fuse.regions import PRODUCTS, Grower, Product, Region, obstacle, paired
+from gemmsmith._fuse.written import Written, replace, write
+from gemmsmith._prepare import tf32_allowed
+
+COMPILERS = 4  # threads
+
+
+@dataclass(frozen=True)
+class Policy:
+    target: str | None = None  # in place of the tensors' device
+    always: bool = False  # whatever saves traffic is fused, with no regard to time
+    graphed: bool = False  # CUDA graphs hide the host's time
+
+
+@dataclass(frozen=True)
+class Decision:
+    product: Product
+    written: Written | None  # None if it is left to Inductor
+    why: str
+    gain: float = 0.0
+    task: Task | None = None  # on Hopper
+
+    def __str__(self) -> str:
+        last, operands = self.product.last, self.product.operands
+        depths = "+".join(str(shape(a)[-1]) for a in operands[::2])
+        line = line_of(last)
+        head = f"{' x '.join(map(str, shape(last)))} x {depths}" + (f" at {line}" if line else "")
+        if self.written is None:
+            return f"left  {head}: {self.why}"
+        region = self.written.region
+        steps = (node for node in (*region.inlined, *region.own[1:]) if str(node.target) != CAST)
+        names = ["mm_plus_mm"] * (len(operands) > 2) + ["bias"] * bool(self.product.bias) + [*map(_name, steps)]
+        traffic = f"{len(region.captures)} in, {len(region.outputs)} out"
+        return f"fused {head}: {', '.join(names) or 'the product alone'} ({traffic}); {self.why}"
+
+
+def fuse(graph: fx.Graph, policy: Policy) -> str:
+    """Rewrites the graph, and returns a report with a line for each product."""
+    if not any(node.target in PRODUCTS for node in graph.nodes):
+        return ""
+    flow = Flow(graph)
+    decisions = list(_Chooser(flow, policy).decisions())
+    if policy.target is None:
+        _compile_ahead(decision.task for decision in decisions)
+    lines = [f"  {one}" for one in sorted(decisions, key=lambda one: flow.place[one.product.last])]
+    taken = [bool(one.written) for one in decisions for _ in one.product.nodes]
+    # The last first: a region's inputs must still be in the graph when it is replaced.
+    chosen = [decision.written for decision in reversed(decisions) if decision.written]
+    spent = set[Node]()
+    for written in chosen:
+        replace(graph, written)
+        spent.update(written.nodes, written.region.own, written.region.product.nodes)
+    if chosen:
+        _dynamo.inductor().sort(graph)
+        for node in reversed(graph.nodes):
+            if not node.users and (node in spent or flow.kind.get(node) is Kind.VIEW):
+                graph.erase_node(node)
+    return "\n".join([f"gemmsmith took {sum(taken)} of this graph's {len(taken)} products:", *lines])
+
+
+def _compile_ahead(tasks: Iterable[Task | None]) -> None:
+    """Fills the kernel cache while Inductor works. An error is raised again by the call that needs the kernel."""
+    pool = ThreadPoolExecutor(COMPILERS)
+    for task in {id(task): task for task in tasks if task}.values():
+        pool.submit(choose, task, {})
+    pool.shutdown(wait=False)
+
+
+class _Chooser:
+    def __init__(self, flow: Flow, policy: Policy) -> None:
+        self.flow, self.policy, self.taken = flow, policy, set[Node]()
+
+    def decisions(self) -> Iterator[Decision]:
+        """By stage, so that each region knows which of its inputs the others store."""
+        flow = self.flow
+        for node in sorted((node for node in flow.place if node.target in PRODUCTS), key=flow.stage.__getitem__):
+            if why := obstacle(flow, node):
+                yield Decision(Product((node,), node), None, why)
+                continue
+            pair = paired(flow, node)
+            if pair and pair.last is not node:
+                continue
+            found = [self.decide(Product((one,), one)) for one in (pair.nodes if pair else [node])]
+            if pair and (both := self.decide(pair)).written and both.gain >= sum(one.gain for one in found):
+                found = [both]
+            for decision in found:
+                self.taken.update(decision.written.region.own if decision.written else ())
+                yield decision
+
+    def decide(self, product: Product) -> Decision:
+        device = value(product.root).device
+        target = _target.TARGETS[self.policy.target] if self.policy.target else _target.of_device(device)
+        is_timed = not self.policy.always and target.name != "cpu"
+        barred, notes, tried = set[Node](), list[str](), list[Decision]()
+        while True:
+            grower = Grower(self.flow, product, self.taken, barred)
+            region = grower.best()
+            if not region.outputs or not (is_timed or region.worth > 0):
+                break
+            decision, refused = self.weigh(region, target, is_timed)
+            notes += [f"{_name(node)} stays outside: {why}" for node, why in refused.items()]
+            tried += [] if refused else [decision]
+            if len(region.own) == 1 or (decision.written and not is_timed):
+                break
+            # A copy into another layout may be slow to store, so it is tried without. Last comes the product alone.
+            copies = {node for node in region.own if str(node.target) == CLONE}
+            if decision.written and not copies:
+                break
+            barred |= (refused.keys() or copies or set(region.own)) - {product.root}
+        if fused := [decision for decision in tried if decision.written]:
+            best = max(fused, key=lambda decision: decision.gain)
+            return Decision(product, best.written, "; ".join(dict.fromkeys([best.why, *notes])), best.gain, best.task)
+        if len(region.own) == 1 and len(tried) < 2 and not notes:
+            notes.append(self.lack(product))
+        return Decision(product, None, "; ".join(dict.fromkeys([*notes, *(decision.why for decision in tried[:1])])))
+
+    def weigh(self, region: Region, target: _target.Target, is_timed: bool) -> tuple[Decision, dict[Node, str]]:
+        """Also returns the nodes that the planner refused."""
+        written = write(self.flow, region)
+        verdict = judge(Call.of(written), target, tf32_allowed())
+        if verdict.obstacle:
+            refused = {
+                node: why
+                for step, why in verdict.refused.items()
+                for node in self.computing(written.nodes[step], region)
+            }
+            return Decision(region.product, None, verdict.obstacle), refused
+        if not is_timed:
+            why = f"saves {region.saved_bytes:,} bytes"
+            return Decision(region.product, written, why, region.worth, verdict.task), {}
+        ours, theirs = times(written, verdict, target, self.policy.graphed)
+        why = f"{ours:.1f} us against {theirs:.1f}"
+        if theirs - ours <= MARGIN * ours:
+            return Decision(region.product, None, f"no gain is expected, at {why}"), {}
+        return Decision(region.product, written, why, theirs - ours, verdict.task), {}
+
+    def computing(self, node: Node, region: Region) -> list[Node]:
+        """The node, or for a view the region's nodes that read it."""
+        if self.flow.kind[node] is Kind.VIEW:
+            return [found for user in node.users for found in self.computing(user, region)]
+        return [node] if node in region.own[1:] or node in region.inlined else []
+
+    def lack(self, product: Product) -> str:
+        """Why a product has no epilogue."""
+        flow, readers = self.flow, self.flow.readers[product.root]
+        if not (fusable := [reader for reader in readers if flow.is_fused(reader)]):
+            return f"it goes straight to {', '.join(dict.fromkeys(map(_name, readers))) or 'nothing'}"
+        if any(stage > flow.stage[product.root] for reader in fusable for stage in flow.due[reader]):
+            return "what reads it waits for a later kernel"
+        return f"fusing {', '.join(dict.fromkeys(map(_name, fusable)))} would save no traffic"
+
+
+def _name(node: Node) -> str:
+    return "the output" if node.op == "output" else getattr(node.target, "__name__", node.name).partition(".")[0]
