@@ -110,7 +110,7 @@ def _spelled(node: Node, acc: Node) -> tuple[str, Sequence[Any], dict[str, Any]]
         return "torch.addcmul", (args[2], *args[:2]), {}
     if name != CAST:
         return f"ops.{name}", args, dict(node.kwargs)
-    if node.meta.get("original_aten") is aten._to_copy.default:  # the model's own cast, which rounds
+    if str(node.meta.get("original_aten")) == "aten._to_copy.default":  # the model's own cast, which rounds
         return ".to", args, {}
     return "ops.aten._to_copy.default", args[:1], {"dtype": args[1]}
 
