@@ -110,6 +110,7 @@ CASES = {
     "sum of two": (lambda x, w, r: (x @ w + r @ w.T).relu(), ["mm_plus_mm, relu"]),
     "one product twice": (lambda x, w, r: (y := x @ w) + y, ["add"]),
     "a term that is returned": (lambda x, w, r: ((y := x @ w), y + r @ w.T), ["add"]),
+    "one weight for both": (lambda x, w, r: F.silu((y := (x @ w).chunk(2, 1))[0]) * y[1], ["neg, exp, add, div, mul"]),
     "bias": (lambda x, w, r: torch.addmm(r[0], x, w).tanh(), ["bias, tanh"]),
     "batched": (lambda x, w, r: (x.view(2, 8, 16) @ r.view(2, 16, 8)).relu(), ["relu"]),
     "values that others need": (lambda x, w, r: ((y := x @ w), (z := y.relu()), z * r), ["relu, mul"]),
