@@ -50,8 +50,8 @@ def assert_holds(model, made):
     """Returns the names of what is quantized."""
     state = model.state_dict()
     for name, values in made.values.items():
-        held = state[name].dequantize() if isinstance(state[name], gs.QuantizedTensor) else state[name]
-        assert torch.equal(held, values), name
+        held = state[name].cpu()
+        assert torch.equal(held.dequantize() if isinstance(held, gs.QuantizedTensor) else held, values), name
     assert not any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
     return {name for name, tensor in state.items() if isinstance(tensor, gs.QuantizedTensor)}
 
@@ -92,12 +92,13 @@ def test_what_outside_tools_wrote_gives_their_weights_and_logits(file, device):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_every_format_gives_its_weights_in_layers_and_in_experts_stored_one_by_one(scheme, tmp_path):
+def test_every_format_gives_its_weights_in_layers_and_in_experts_stored_one_by_one(scheme, device, tmp_path):
     made = checkpoint(SCHEMES[scheme], "qwen3_moe", num_experts=2)
 
-    model = load(made.save(tmp_path, shards=3))
+    model = gs.from_pretrained(made.save(tmp_path, shards=3), device=device)
 
     assert len(assert_holds(model, made)) == (0 if scheme == "dense" else 6)
+    assert {tensor.device.type for tensor in (*model.parameters(), *model.buffers())} == {torch.device(device).type}
     assert not model.training
 
 
@@ -109,6 +110,13 @@ def test_models_give_the_logits_of_their_dequantized_weights(kind, tmp_path):
 
     assert len(assert_holds(model, made)) == {"llama": 7, "mixtral": 6, "gpt2": 4, "gpt_oss": 2}[kind]
     assert_same_logits(model, made)
+
+
+@pytest.mark.parametrize("scheme", ["gptq-act-order", "awq"])
+def test_matrices_that_are_repacked_in_several_strips(scheme, tmp_path):
+    made = checkpoint(SCHEMES[scheme], intermediate_size=4200)
+
+    assert len(assert_holds(load(made.save(tmp_path)), made)) == 7
 
 
 def test_sizes_that_fill_no_word_group_or_block(tmp_path):
@@ -273,6 +281,7 @@ def renamed(old, new):
         ("awq", config(quantization_config=None), "quantization_config is missing"),
         ("awq", config(model_type="mine", auto_map={"AutoConfig": "mine.Config"}), 'model_type is "mine"'),
         ("awq", config(hidden_size="wide"), "config.json: .*hidden_size"),
+        ("awq", config(hidden_act="swirl"), 'hidden_act is "swirl"'),
         ("awq", config(num_hidden_layers=10**9), "num_hidden_layers"),
         ("awq", config(num_hidden_layers=2), r"model\.layers\.1\..* is missing"),
         ("awq", config(num_local_experts=1, num_experts_per_tok=1), r"experts\.1\..* is beyond|gate.weight is \["),

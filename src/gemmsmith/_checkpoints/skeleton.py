@@ -45,6 +45,9 @@ def build(config: Settings, tensors: Tensors, dtype: torch.dtype) -> Any:
     except ImportError:
         raise
     except Exception as error:  # a bad field shows as whatever the model's own code trips over
+        if isinstance(error, KeyError):
+            for field in (field for field, value in values.items() if isinstance(value, str) and value in error.args):
+                raise config.refusal(field, "transformers does not know that name.") from error
         problem = f"{type(error).__name__}: {error}"
         raise CheckpointError(f"{config.file}: no {model_class.__name__} can be built from this. {problem}") from error
     if model.can_generate() and (file := config.file.with_name("generation_config.json")).exists():
