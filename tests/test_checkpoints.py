@@ -11,7 +11,7 @@ import checkpoints as write
 import pytest
 import torch
 from checkpoints import checkpoint
-from tiny_models import tokens
+from tiny_models import tiny, tokens
 
 import gemmsmith as gs
 
@@ -236,6 +236,43 @@ def test_dense_models_load_as_transformers_loads_them(kind, tmp_path):
 
     assert (type(model), model.dtype) == (type(saved), torch.bfloat16)
     assert torch.equal(model(tokens()).logits, saved(tokens()).logits)
+
+
+def assert_loads_back(model, folder):
+    gs.save_pretrained(model, folder)
+    loaded = load(folder)
+
+    before, after = model.state_dict(), loaded.state_dict()
+    assert before.keys() == after.keys()
+    for name, tensor in before.items():
+        assert (type(after[name]), after[name].dtype) == (type(tensor), tensor.dtype), name
+        if isinstance(tensor, gs.QuantizedTensor):
+            assert torch.equal(after[name].dequantize(torch.float32), tensor.dequantize(torch.float32)), name
+        else:
+            assert torch.equal(after[name], tensor), name
+    with torch.no_grad():
+        assert torch.equal(loaded(tokens()).logits, model(tokens()).logits)
+
+
+@pytest.mark.filterwarnings("ignore:transformers does not read")
+@pytest.mark.parametrize(
+    ("kind", "weights", "activations"),
+    [("gpt2", "int4", None), ("mixtral", "nvfp4", None), ("qwen3_moe", "fp8_128x128", "fp8_1x128")],
+)
+def test_what_was_quantized_and_saved_loads_back_with_the_same_bits(kind, weights, activations, tmp_path):
+    model = tiny(kind)
+    gs.quantize_(model, weights, activations)
+
+    assert_loads_back(model, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore:transformers does not read")
+@pytest.mark.parametrize("scheme", ["ct-int8", "modelopt-nvfp4", "gptq-act-order"])
+def test_what_was_loaded_and_saved_loads_back_with_the_same_bits(scheme, tmp_path):
+    made = checkpoint(SCHEMES[scheme], tie_word_embeddings=True)
+    made.tensors |= {name: scale * (1 + torch.rand(())) for name, scale in made.tensors.items() if scale.ndim == 0}
+
+    assert_loads_back(load(made.save(tmp_path / "theirs")), tmp_path / "ours")
 
 
 @pytest.mark.parametrize("scheme", ["ct-int4-act-order", "ct-int8", "fp8", "modelopt-nvfp4", "gptq-act-order", "mxfp4"])

@@ -31,6 +31,7 @@ class Entry:
     dtype: str  # as safetensors spells it
     shape: Shape
     handle: Any
+    notes: dict[str, str]  # the file's metadata
 
     def error(self, problem: str) -> CheckpointError:
         return CheckpointError(f"{self.file}: {self.name} {problem}")
@@ -79,7 +80,8 @@ def _entries(file: Path, stack: ExitStack) -> dict[str, Entry]:
         # A mapped file would stay resident beside the weights made from it, and they would change with it.
         handle = stack.enter_context(safe_open(file, "pt", backend="pread"))
         slices = {name: handle.get_slice(name) for name in handle.offset_keys()}
-        return {name: Entry(file, name, s.get_dtype(), tuple(s.get_shape()), handle) for name, s in slices.items()}
+        shared = handle, handle.metadata() or {}
+        return {name: Entry(file, name, s.get_dtype(), tuple(s.get_shape()), *shared) for name, s in slices.items()}
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"{file}: this is damaged, cut short or not a safetensors file: {error}") from error
 

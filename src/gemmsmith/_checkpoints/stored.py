@@ -6,6 +6,7 @@ them. So whatever is missing or misshapen shows before any weight is read.
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -110,6 +111,9 @@ class Layer:
         """One positive number in fp32, with no axes."""
         stored = entry.read(torch.device("cpu")).reshape(())
         value = (1 / stored.double() if inverse else stored).float()
+        with contextlib.suppress(KeyError, ValueError):  # `save_pretrained` notes the last bit that inverting loses
+            exact = value.new_tensor(float(entry.notes[f"{entry.name}.reciprocal"]))
+            value = exact if inverse and 1 / exact == stored else value
         if not 0 < value.item() < math.inf:
             raise entry.error(f"is {stored.item()}. It must be positive and finite.")
         return value.to(self.device)

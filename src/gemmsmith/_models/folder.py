@@ -57,14 +57,15 @@ def _swap(new: Path, folder: Path) -> None:
     shutil.rmtree(old)
 
 
-def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> None:
-    """Holds one shard in memory at a time."""
+def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], notes: dict[str, str]) -> None:
+    """Holds one shard in memory at a time. A note is named `<tensor>.<word>`, and goes to that tensor's shard."""
     from safetensors.torch import save_file
 
     shards: list[list[str]] = []
     total = 0
     for shard in _shards(tensors):
-        save_file(shard, folder / str(len(shards)), {"format": "pt"})
+        own = {key: text for key, text in notes.items() if key.rpartition(".")[0] in shard}
+        save_file(shard, folder / str(len(shards)), {"format": "pt"} | own)
         shards.append(list(shard))
         total += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()

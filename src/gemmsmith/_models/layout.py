@@ -68,6 +68,14 @@ def tensors(q: QuantizedTensor, activations: Activations | None) -> dict[str, Te
     return made
 
 
+def reciprocals(q: QuantizedTensor, activations: Activations | None) -> dict[str, str]:
+    """Notes for the file's metadata. Global scales are stored inverted, and inverting twice may change the last bit."""
+    is_inverted = activations is not None and activations.format == "nvfp4"
+    scales = {"weight": q.outer_scale, "input": activations.scale if activations and is_inverted else None}
+    exact = {side: scale.flatten()[0].cpu() for side, scale in scales.items() if scale is not None}
+    return {f"{side}_global_scale.reciprocal": repr(t.item()) for side, t in exact.items() if 1 / (1 / t) != t}
+
+
 def _held_format(q: QuantizedTensor) -> Format:
     """One that holds the same values with the same codes, by repeating scales where it must."""
     format, (down, across), depth = q.format, q.format.block, q.shape[-1]

@@ -98,7 +98,8 @@ def prepare(model: Any) -> Callable[[Path], None]:
         config.to_json_file(folder / "config.json")
         if model.can_generate():
             model.generation_config.to_json_file(folder / "generation_config.json")
-        write_tensors(folder, itertools.chain(dense.items(), quantized()))
+        notes = {f"{m.name}.{k}": v for m in matrices for k, v in layout.reciprocals(m.weight, m.activations).items()}
+        write_tensors(folder, itertools.chain(dense.items(), quantized()), notes)
 
     return write
 
