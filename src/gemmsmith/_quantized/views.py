@@ -136,6 +136,13 @@ def _squeeze(q: QuantizedTensor, dim: int) -> Any:
     return _select(q, dim, 0) if q.shape[dim] == 1 else _alias(q)
 
 
+@implements(aten.squeeze.default)
+def _squeeze_all(q: QuantizedTensor) -> Any:
+    if q.ndim > 2 and len(q) == 1:
+        return _select(q, 0, 0).squeeze()
+    return NotImplemented if 1 in q.shape else _alias(q)
+
+
 @implements(aten.expand.default)
 def _expand(q: QuantizedTensor, sizes: Sequence[int], *, implicit: bool = False) -> Any:
     """`matmul` expands its operands along their batch axes, mostly to the shapes they have."""
