@@ -1,5 +1,6 @@
 """`from_pretrained` gives the weights that a checkpoint stands for, or says what is wrong with it."""
 
+import itertools
 import json
 import os
 import random
@@ -33,6 +34,7 @@ SCHEMES = {
     "ct-mxfp4": write.ct_mx(4),
     "ct-mxfp8": write.ct_mx(8),
     "fp8": write.deepseek(),
+    "fp8-static": ({"quant_method": "fp8", "activation_scheme": "static"}, write.modelopt("FP8")[1]),
     "modelopt-fp8": write.modelopt("FP8"),
     "modelopt-nvfp4": write.modelopt("NVFP4"),
     "gptq-act-order": write.gptq(reordered=True),
@@ -138,6 +140,7 @@ def test_sizes_that_fill_no_word_group_or_block(tmp_path):
     [
         ("ct-int8", gs.Format("int8", (-1, -1), zero_point="int"), {"scale": 0.0625, "zero_point": torch.tensor(-3)}),
         ("fp8", "fp8_1x128", {}),
+        ("fp8-static", "fp8_tensor", {"scale": 0.03125}),
         ("modelopt-fp8", "fp8_tensor", {"scale": 0.03125}),
         ("modelopt-nvfp4", "nvfp4", {"scale": 2.0**-8}),
     ],
@@ -206,6 +209,41 @@ def test_older_files_with_settings_apart_and_spare_tensors(scheme, tmp_path):
     assert model.generation_config.eos_token_id == [3, 4]
 
 
+def requantized(made, scheme, layer):
+    tensors, values = scheme[1](tuple(made.values[f"{layer}.weight"].shape))
+    made.tensors = {name: tensor for name, tensor in made.tensors.items() if not name.startswith(f"{layer}.")}
+    made.tensors |= {f"{layer}.{part}": tensor for part, tensor in tensors.items()}
+    made.values[f"{layer}.weight"] = values.float()
+
+
+def test_embeddings_routers_and_heads_may_be_quantized_and_with_settings_of_their_own(tmp_path):
+    made = checkpoint(write.gptq(), "qwen3_moe", num_experts=2)
+    made.config["quantization_config"]["dynamic"] = {"-:.*norm": {}, "+:lm_": {"bits": 8, "group_size": 16}}
+    requantized(made, write.gptq(), "model.embed_tokens")
+    requantized(made, write.gptq(), "model.layers.0.mlp.gate")
+    requantized(made, write.gptq(8, 16), "lm_head")
+
+    model = load(made.save(tmp_path))
+
+    assert len(assert_holds(model, made)) == 9
+    assert_same_logits(model, made)
+
+
+def test_experts_stored_one_by_one_are_interleaved_and_turned_where_the_model_holds_them_so(tmp_path):
+    made, (config, quantized) = checkpoint(kind="gpt_oss"), SCHEMES["ct-int4"]
+    made.config["quantization_config"] = config
+    for stack, roles in {"gate_up_proj": ["gate_proj", "up_proj"], "down_proj": ["down_proj"]}.items():
+        weights, biases = made.tensors.pop(f"{EXPERTS}.{stack}").clone(), made.tensors.pop(f"{EXPERTS}.{stack}_bias")
+        made.values[f"{EXPERTS}.{stack}"] = weights
+        for expert, (place, role) in itertools.product(range(len(weights)), enumerate(roles)):
+            own = weights[expert].T[place :: len(roles)]
+            tensors, own[:] = quantized(tuple(own.shape))
+            tensors["bias"] = biases[expert, place :: len(roles)]
+            made.tensors |= {f"{EXPERTS}.{expert}.{role}.{part}": tensor for part, tensor in tensors.items()}
+
+    assert len(assert_holds(load(made.save(tmp_path)), made)) == 2
+
+
 def test_a_gate_and_an_up_in_different_column_orders_keep_their_values(tmp_path):
     made = checkpoint(SCHEMES["gptq-act-order"], "qwen3_moe", num_experts=2)
     tensors, values = write.gptq()[1]((192, 64))
@@ -219,7 +257,7 @@ def test_a_gate_and_an_up_in_different_column_orders_keep_their_values(tmp_path)
     assert_same_logits(model, made)
 
 
-@pytest.mark.parametrize("kind", ["bert", "gpt_neox"])
+@pytest.mark.parametrize("kind", ["bert", "gpt_neox", "nomic_bert"])
 def test_dense_models_load_as_transformers_loads_them(kind, tmp_path):
     sizes = {
         "vocab_size": 96,
@@ -228,7 +266,7 @@ def test_dense_models_load_as_transformers_loads_them(kind, tmp_path):
         "num_attention_heads": 2,
         "intermediate_size": 8,
     }
-    auto = transformers.AutoModelForMaskedLM if kind == "bert" else transformers.AutoModelForCausalLM
+    auto = transformers.AutoModelForMaskedLM if "bert" in kind else transformers.AutoModelForCausalLM
     saved = auto.from_config(transformers.AutoConfig.for_model(kind, **sizes), dtype=torch.bfloat16).eval()
     saved.save_pretrained(tmp_path)
 
