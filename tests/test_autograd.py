@@ -354,6 +354,7 @@ def negated(tensor):
 
 @pytest.mark.parametrize("which", range(5))
 @pytest.mark.usefixtures("values_only")
+@pytest.mark.thorough(which=[1, 3])
 def test_tensors_with_the_negative_bit(card, which):
     tensors = [*card.operands(M, N, K), card.randn(M, N), card.randn(N), card.randn(M, N)]
     expected = card.linear(*tensors[:2], add, tensors[2], bias=tensors[3], out=tensors[4]).clone()

@@ -136,6 +136,7 @@ def test_in_bfloat16_they_are_as_near_as_eagers_and_save_no_more(plain, name):
         ("rms per head", 2),
     ],
 )
+@pytest.mark.thorough(name=["residual", "rope", "residual and squares"])
 def test_the_backward_is_one_kernel_and_at_most_a_fold(card, name, kernels, request):
     if name in ("residual", "residual and squares", "rms per head"):  # test_pointwise_kernel.py compiles their like
         request.getfixturevalue("values_only")

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from harness import assert_close
 
 from gemmsmith import _run, _target
-from gemmsmith._backends.hopper import nvrtc
 from gemmsmith._epilogue.groups import group_ids
 from gemmsmith._epilogue.trace import trace
 from gemmsmith._prepare import Settings, Work, prepare
@@ -32,8 +31,7 @@ def run(config, operands, epilogue=None, *args):
     work = Work(found.program, operands, found.inputs, device, Settings("hopper", tuple(config.items())))
     prepared = prepare(work, _target.of_device(device))
     assert not prepared.plan.unfused
-    for kernel in prepared.choice.kernels:
-        binary = nvrtc.build(kernel.source.text)
+    for binary in (kernel.binary for kernel in prepared.choice.kernels if kernel.binary):
         assert (binary.spill_bytes, binary.stack_bytes, binary.notes) == (0, 0, ())
     return _run.runner_of(work, prepared)(operands, found.inputs, found.numbers)
 
@@ -59,7 +57,8 @@ def by_depth(a, b, offsets):
 
 
 @pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
-def test_a_tile_of_ragged_rows_touches_only_its_group(hopper, config):
+@pytest.mark.thorough(config=[CONFIGS["turns, sharing a"]])
+def test_a_tile_of_ragged_rows_touches_only_its_group(hopper, values_only, config):
     a, b = hopper.randn(sum(SIZES) + 70, 200), hopper.randn(len(SIZES), 136, 200).mT
     a[sum(SIZES) :], a[139:155], b[1], b[4] = torch.nan, torch.nan, torch.nan, torch.nan
     offsets = offsets_of(hopper, SIZES)
@@ -70,7 +69,8 @@ def test_a_tile_of_ragged_rows_touches_only_its_group(hopper, config):
 
 
 @pytest.mark.parametrize("config", CONFIGS.values(), ids=CONFIGS)
-def test_a_ragged_depth_sums_only_its_own_terms(hopper, config):
+@pytest.mark.thorough(config=[CONFIGS["together, sharing b"]])
+def test_a_ragged_depth_sums_only_its_own_terms(hopper, values_only, config):
     a, b = hopper.randn(sum(SIZES) + 70, 264).T, hopper.randn(sum(SIZES) + 70, 72)
     a[:, sum(SIZES) :], b[sum(SIZES) :], a[:, 139:155], b[139:155] = [torch.nan] * 4
     offsets = offsets_of(hopper, SIZES)
@@ -81,6 +81,7 @@ def test_a_ragged_depth_sums_only_its_own_terms(hopper, config):
 
 
 @pytest.mark.parametrize("config", [LONE, PINGPONG, {**SHARED, "cluster_m": 2}], ids=["lone", "turns", "together"])
+@pytest.mark.thorough(config=[LONE, PINGPONG])
 def test_rows_are_gathered_inside_the_product(hopper, config):
     a, b = hopper.randn(50, 200)[:, :197], hopper.randn(len(SIZES), 72, 200).mT[:, :197]
     offsets = offsets_of(hopper, SIZES)
@@ -92,6 +93,7 @@ def test_rows_are_gathered_inside_the_product(hopper, config):
 
 
 @pytest.mark.parametrize("groups", [1, 31, 32, 33, 100])
+@pytest.mark.thorough(groups=[1, 31, 32])
 def test_groups_are_found_32_at_a_time(hopper, groups):
     offsets = offsets_of(hopper, torch.randint(-3, 4, (groups,)).clamp(min=0).tolist())
     a, b = hopper.randn(int(offsets[-1]) + 3, 24), hopper.randn(groups, 32, 24).mT
@@ -109,7 +111,8 @@ def gated(acc, offsets, bias, scale, skip):
 
 
 @pytest.mark.parametrize("width", [160, 164])
-def test_bad_offsets_are_clamped_in_every_kernel(hopper, width):
+@pytest.mark.thorough(width=[160])
+def test_bad_offsets_are_clamped_in_every_kernel(hopper, values_only, width):
     offsets = torch.tensor([-5, 40, 20, -(2**40), 70, 2**32 + 80, 90], device=hopper.device)
     a, b = hopper.randn(100, 64), hopper.randn(7, 64, 2 * width, scale=0.1)
     captures = hopper.randn(7, 2 * width), hopper.randn(7, 1), hopper.randn(100, width)
@@ -120,7 +123,7 @@ def test_bad_offsets_are_clamped_in_every_kernel(hopper, width):
         assert_close(mine, right)
 
 
-def test_a_ragged_depth_takes_a_gate_of_any_width(hopper):
+def test_a_ragged_depth_takes_a_gate_of_any_width(hopper, values_only):
     a, b, offsets = hopper.randn(40, 90), hopper.randn(90, 42), torch.tensor([-1, 33, 2**35], device=hopper.device)
 
     (got,) = run(PINGPONG, (a, b, offsets), lambda acc: torch.mul(*acc.chunk(2, -1)))

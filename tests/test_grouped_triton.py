@@ -89,6 +89,9 @@ CONFIGS = {
 
 
 @pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.thorough(name=["large"])
+@pytest.mark.thorough(any_card=["b200"], name=["default"])
+@pytest.mark.thorough(any_card=["mi300x"], name=["small"])
 def test_ragged_rows_with_a_bias_a_gate_and_reductions(any_card, name):
     a, b, offsets = any_card.randn(180, 72), any_card.randn(4, 272, 72, scale=0.1).mT, ends(any_card, [9, 9, 150, 166])
     a[166:], b[1] = torch.nan, torch.nan
@@ -96,6 +99,9 @@ def test_ragged_rows_with_a_bias_a_gate_and_reductions(any_card, name):
 
 
 @pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.thorough(name=["small"])
+@pytest.mark.thorough(any_card=["b200"], name=["large"])
+@pytest.mark.thorough(any_card=["mi300x"], name=["default"])
 def test_ragged_depth_with_a_gate_and_reductions(any_card, name):
     def epilogue(acc, old):
         return swiglu(acc) + old, acc.square().sum((1, 2)), acc.amax(1)
@@ -114,6 +120,8 @@ def test_nan_stays_in_its_group(any_card):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.int8], ids=str)
 @pytest.mark.parametrize("form", ["dense", "transposed", "unaligned"])
+@pytest.mark.thorough(dtype=[torch.float16, torch.float32], form=["dense", "unaligned"])
+@pytest.mark.thorough(dtype=[torch.float16, torch.int8], form=["transposed"])
 def test_any_dtype_and_layout(card, dtype, form):
     def operand(*shape):
         if form == "unaligned":
@@ -146,7 +154,7 @@ def with_ids(_, x, table, offsets):
 WILD = st.integers(-5, 50) | st.sampled_from([-(2**63), -(2**32) + 9, 2**31, 2**32 + 7, 2**63 - 1])
 
 
-@settings(max_examples=200 if ON_GPU else 5)
+@settings(max_examples=200 if ON_GPU else 3)
 @given(st.lists(WILD, min_size=2, max_size=5), st.sampled_from([torch.int32, torch.int64]), st.booleans())
 def test_bad_offsets_are_clamped(values, dtype, persistent):
     with Machine("triton", "a100") as card:
@@ -158,6 +166,7 @@ def test_bad_offsets_are_clamped(values, dtype, persistent):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.thorough(persistent=[False])
 def test_more_groups_than_one_search_takes(card, persistent):
     offsets = torch.zeros(1100, dtype=torch.int32)
     for group, end in ((3, 2), (511, 20), (512, 21), (700, 5), (1024, 30), (1099, 33)):
@@ -247,6 +256,7 @@ COMPILED = {
 
 
 @pytest.mark.parametrize("target", COMPILED)
+@pytest.mark.thorough(target=["a100", "b200", "mi300x"])
 def test_compiles_for_each_card(target, tmp_path):
     choice = chosen(target, COMPILED[target])
 

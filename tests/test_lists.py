@@ -65,7 +65,7 @@ def check(machine, a, b, epilogue=None, *columns, bias=None, launches=1, **optio
     assert type(got) is list
     for mine, right in zip(tree_leaves(got), tree_leaves(want), strict=True):
         assert_close(mine, right)
-    if machine.backend == "hopper":
+    if machine.backend == "hopper" and machine.compiles:
         assert_compiles_cleanly(gs.explain(gs.grouped_matmul, *arguments, bias=bias, **options))
     return got
 
@@ -84,7 +84,7 @@ def test_members_of_any_sizes_share_one_launch(real):
 
 
 @pytest.mark.parametrize("config", SCHEDULES.values(), ids=SCHEDULES)
-def test_every_schedule_passes_from_member_to_member(hopper, config):
+def test_every_schedule_passes_from_member_to_member(hopper, values_only, config):
     sizes = [(300, 72, 72), (1, 200, 520), (65, 136, 8), (129, 64, 264)]
     a, b = lists(hopper, sizes)
 
@@ -96,7 +96,7 @@ def gate_and_sums(acc, scale):
     return hidden, hidden.float().square().sum(-1), acc.float().sum(0)
 
 
-def test_gates_and_reductions_take_one_more_launch(real):
+def test_gates_and_reductions_take_one_more_launch(real, values_only):
     a, b = lists(real, [(70, 528, 24), (3, 560, 72)])
 
     got = check(real, a, b, gate_and_sums, real.randn(2), bias=None, launches=2, config=SMALL)
@@ -106,13 +106,13 @@ def test_gates_and_reductions_take_one_more_launch(real):
 
 @settings(max_examples=6)
 @given(st.lists(st.tuples(st.integers(0, 150), st.integers(1, 20), st.integers(0, 150)), min_size=1, max_size=4))
-def test_random_lists_are_right(sizes):
+def test_random_lists_are_right(values_only, sizes):
     with Machine("hopper") as hopper:
         a, b = lists(hopper, [(m, 8 * n, k) for m, n, k in sizes])
         check(hopper, a, b, launches=any(m * k for m, _, k in sizes), config={**SMALL, "pingpong": False})
 
 
-def test_a_long_list_takes_several_launches(hopper):
+def test_a_long_list_takes_several_launches(hopper, values_only):
     a, b = lists(hopper, [(1 + g % 3, 8, 8) for g in range(60)])
 
     check(hopper, a, b, launches=2, config={**SMALL, "pingpong": False})
@@ -139,6 +139,7 @@ def test_an_operand_in_another_order_is_not_copied(values_only):
 
 
 @pytest.mark.parametrize("target", ["a100", "mi300x"])
+@pytest.mark.thorough(target=["mi300x"])
 def test_triton_compiles_a_list_with_two_branches(target):
     a, b = meta([(70, 72, 136), (130, 136, 200), (1, 40, 64)])
 
@@ -147,7 +148,7 @@ def test_triton_compiles_a_list_with_two_branches(target):
     assert kernel.spill_bytes == 0
 
 
-def test_out_is_written_and_may_be_a_capture(real):
+def test_out_is_written_and_may_be_a_capture(real, values_only):
     sizes = [(70, 72, 24), (1, 40, 64), (4, 8, 0), (9, 72, 8)]
     a, b = lists(real, sizes)
     wide = torch.full((70, 80), 7.0, dtype=torch.bfloat16, device=real.device)
@@ -164,7 +165,7 @@ def test_out_is_written_and_may_be_a_capture(real):
     check(real, a, b, add, skips, out=[skips[0], None, None, None], **options)
 
 
-def test_a_warm_call_follows_its_tensors(real):
+def test_a_warm_call_follows_its_tensors(real, values_only):
     for _ in range(2):
         a, b = lists(real, SIZES[:3])
         outs = [real.randn(m, n) for m, n, _ in SIZES[:3]]
@@ -266,6 +267,7 @@ def assert_same_gradients(function, inputs, tolerance, used=slice(None)):
         assert (mine - right).norm() <= tolerance * right.norm()
 
 
+@pytest.mark.thorough(real=["triton"])
 def test_gradients_reach_every_member(real, values_only):
     inputs = layer_inputs(real, [(70, 32, 24), (9, 48, 72), (0, 16, 8)], torch.float16)
 
@@ -306,6 +308,7 @@ def test_autocast_narrows_every_pair(plain):
 
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+@pytest.mark.thorough(backend=["eager"])
 def test_a_compiled_list_has_the_same_values_and_gradients(plain, fresh_compiler, backend):
     compiled = torch.compile(layer, fullgraph=True, dynamic=backend != "eager", backend=backend)
 
@@ -350,7 +353,7 @@ def test_large_lists_on_the_card(real_card, rows):
         assert_close(mine, right)
 
 
-def test_a_list_is_recorded_tuned_and_served_by_a_table(hopper, tmp_path):
+def test_a_list_is_recorded_tuned_and_served_by_a_table(hopper, values_only, tmp_path):
     a, b = lists(hopper, SIZES[:3])
     with gs.record() as workload:
         gs.grouped_matmul(a, b, config=SMALL)

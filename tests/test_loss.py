@@ -89,6 +89,7 @@ def test_loss_and_gradients_match_pytorch(plain, reduction, options):
 @pytest.mark.parametrize(
     ("dtype", "options"), [(torch.bfloat16, {}), (torch.float16, EVERYTHING)], ids=["bf16", "fp16"]
 )
+@pytest.mark.thorough(dtype=[torch.bfloat16])
 def test_the_kernels_take_two_uneven_chunks_of_an_odd_vocabulary(card, dtype, options, request):
     if not options:  # with no GPU, only the fuller epilogues pass through NVRTC
         request.getfixturevalue("values_only")

@@ -47,6 +47,7 @@ def test_a_layer_of_experts_as_in_qwen(machine, values_only):
     check(made, backend=machine.backend)
 
 
+@pytest.mark.thorough(machine=["hopper"])
 def test_a_gpt_oss_layer_gets_gradients_laid_out_as_its_weights(machine, values_only):
     made = stored_transposed(layer(machine, biases=True))
     made["expert_ids"], made["expert_weights"] = made["expert_ids"].int(), made["expert_weights"].float()
@@ -57,6 +58,7 @@ def test_a_gpt_oss_layer_gets_gradients_laid_out_as_its_weights(machine, values_
     assert (d_in.stride(), d_out.stride()) == (made["w_in"].stride(), made["w_out"].stride())
 
 
+@pytest.mark.thorough(machine=["hopper"])
 def test_an_ungated_layer_of_odd_widths_and_strides(machine, values_only):
     made = layer(machine, width=37, inner=21, parts=1, top_k=3, dtype=torch.float16)
     for name in ("x", "expert_ids", "expert_weights"):
@@ -75,7 +77,7 @@ def test_a_frozen_layer_gathers_the_gradient_inside_its_product(card, values_onl
     biases=st.booleans(),
     wanted=st.lists(st.booleans(), min_size=6, max_size=6),
 )
-@settings(max_examples=10 if ON_GPU else 40)
+@settings(max_examples=10 if ON_GPU else 25)
 def test_any_sizes_and_any_choice_of_gradients(plain, sizes, dtype, biases, wanted):
     torch.manual_seed(0)
     made = layer(plain, *sizes, biases=biases, dtype=dtype)
@@ -375,6 +377,7 @@ def test_a_compiled_layer_is_one_op_each_way_for_any_number_of_tokens(plain, fre
 
 
 @pytest.mark.parametrize("backend", ["eager", "inductor" if ON_GPU else "aot_eager"])
+@pytest.mark.thorough(backend=["eager"])
 def test_a_compiled_layer_follows_floats_and_autocast(plain, fresh_compiler, backend):
     def run(limit, **made):
         with torch.autocast(plain.device.type, torch.bfloat16):

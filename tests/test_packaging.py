@@ -56,6 +56,7 @@ def git_url(checkout):
 
 
 @pytest.mark.parametrize("source", [wheel_by_way_of_an_sdist, git_url])
+@pytest.mark.thorough(source=[git_url])
 def test_an_installed_copy_is_whole_and_explains_a_kernel(source, checkout, tmp_path):
     site = tmp_path / "site"
     expected = files(checkout / "src" / "gemmsmith")

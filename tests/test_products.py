@@ -36,6 +36,7 @@ each_config = pytest.mark.parametrize("config", CONFIGS, ids=lambda c: "-".join(
 @pytest.mark.parametrize("order", ["nt", "tn"])
 @pytest.mark.thorough(order=["nt"], config=CONFIGS[1::2])
 @pytest.mark.thorough(order=["tn"], config=CONFIGS[::2])
+@pytest.mark.thorough(config=[CONFIGS[2], CONFIGS[3], CONFIGS[6]])
 def test_every_config_on_more_and_less_than_a_tile(hopper, config, order):
     for m, n, k in ((776, 584, 200), (8, 16, 520)):
         x, w = hopper.operands(m, n, k)

@@ -79,6 +79,7 @@ def test_a_compiled_linear_layer_runs_our_product(lowered, backend):
 
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("trains", [False, True], ids=["inference", "training"])
+@pytest.mark.thorough(backend=["eager"])
 def test_a_compiled_block_gives_the_eager_bits_at_any_rows(lowered, backend, trains):
     up, down = weight(lowered, "fp8_128x128", 256, 200), act_order(weight(lowered, "int4", 200, 128 * 2)[:, :256])
     gain = lowered.randn(200).requires_grad_(trains)
@@ -208,6 +209,7 @@ def test_gathered_rows_take_act_order_experts_and_any_activation(decoder):
 
 
 @pytest.mark.parametrize(("names", "composed"), [((), False), (("x", "expert_weights"), False), (("x",), True)])
+@pytest.mark.thorough(names=[(), ("x",)])
 def test_a_compiled_layer_takes_quantized_experts(lowered, names, composed):
     gain = lowered.randn(256).requires_grad_(composed)
     run = compiled(gs.moe)

@@ -121,10 +121,12 @@ WEIGHTS = {
     "mxfp8": (BF16, E4M3, (1, 32), E8M0),
     "e5m2": (F16, E5M2),
 }
+EMULATED = ("int4 fp16", "int4 float zeros", "mxfp4", "int8 zeros", "fp8 blocks", "e5m2")
 
 
 @pytest.mark.parametrize("name", WEIGHTS)
-def test_each_decoded_value_is_rounded_once(hopper, name):
+@pytest.mark.thorough(name=[name for name in WEIGHTS if name not in EMULATED])
+def test_each_decoded_value_is_rounded_once(hopper, values_only, name):
     dtype, *kind = WEIGHTS[name]
     a, b = dense(hopper, 5, 328, dtype=dtype), coded(hopper, (136, 328), *kind, rounded=dtype)
 
@@ -144,6 +146,7 @@ def test_each_decoded_value_is_rounded_once(hopper, name):
         (270, tile(256, 128, 64, cluster_n=2)),
     ],
 )
+@pytest.mark.thorough(rows=[40, 20, 200, 270])
 def test_a_swapped_tile_reaches_the_epilogue_the_right_way_round(hopper, rows, config):
     a, b = dense(hopper, rows, 300), coded(hopper, (288, 300), "e2m1", (1, 16), E4M3)
     residual = hopper.randn(rows, 144)
@@ -159,7 +162,8 @@ def test_a_swapped_tile_reaches_the_epilogue_the_right_way_round(hopper, rows, c
 
 
 @pytest.mark.parametrize("kind", [("e2m1", (1, 16), E4M3), ("e2m1", (1, 32), E8M0), ("int4", (1, 32), BF16)])
-def test_a_scale_that_is_not_a_number_spoils_its_own_column_only(hopper, kind):
+@pytest.mark.thorough(kind=[("e2m1", (1, 16), E4M3), ("int4", (1, 32), BF16)])
+def test_a_scale_that_is_not_a_number_spoils_its_own_column_only(hopper, values_only, kind):
     a, b = dense(hopper, 3, 96), coded(hopper, (24, 96), *kind, rounded=BF16)
     b.scales[0].view(torch.int8 if kind[2].itemsize == 1 else torch.int16)[5, 1] = -1
 
@@ -169,6 +173,7 @@ def test_a_scale_that_is_not_a_number_spoils_its_own_column_only(hopper, kind):
 
 
 @pytest.mark.parametrize("gathers", [False, True])
+@pytest.mark.thorough(gathers=[False])
 def test_experts_are_decoded_with_their_own_scales(hopper, gathers):
     rows = sum(SIZES) + 20
     a, b = dense(hopper, rows, 264), coded(hopper, (len(SIZES), 136, 264), "int4", (1, 128), BF16, "int", BF16)
@@ -180,6 +185,7 @@ def test_experts_are_decoded_with_their_own_scales(hopper, gathers):
 
 
 @pytest.mark.parametrize("config", [tile(64, 48, split_k=2), tile(192, 128, pingpong=True, cluster_n=2)])
+@pytest.mark.thorough(config=[tile(192, 128, pingpong=True, cluster_n=2)])
 def test_int8_sums_exactly(hopper, config):
     a, b = coded(hopper, (70, 1201), INT8), coded(hopper, (130, 1201), INT8)
     a.codes[0], a.values[0], b.codes[0], b.values[0] = 127, 127, 127, 127  # fp32 cannot hold this sum
@@ -198,6 +204,7 @@ def test_int8_sums_exactly(hopper, config):
         ((E4M3,), (E4M3, (128, 128)), tile(128, 256)),
     ],
 )
+@pytest.mark.thorough(left=[(E5M2,), (E4M3, (128, 128)), (E4M3,)])
 def test_fp8_is_promoted_with_its_block_scales(hopper, left, right, config):
     a, b = coded(hopper, (270, 400), *left), coded(hopper, (320, 400), *right)
 
@@ -209,7 +216,7 @@ def test_fp8_is_promoted_with_its_block_scales(hopper, left, right, config):
     assert_close(got, epilogue(a.values @ b.values.T), FP8_NOISE)
 
 
-def test_gathered_fp8_rows_bring_their_scales(hopper):
+def test_gathered_fp8_rows_bring_their_scales(hopper, values_only):
     a, b = coded(hopper, (50, 272), E4M3, (1, 128)), coded(hopper, (len(SIZES), 136, 272), E4M3, (128, 128))
     offsets, sources = torch.tensor(SIZES).cumsum(0), torch.randint(50, (sum(SIZES) + 20,)).int()
 

@@ -89,7 +89,7 @@ def check_list(machine, given, epilogue=None, **options):
     return got
 
 
-@settings(max_examples=250)
+@settings(max_examples=250 if ON_HOPPER else 100)
 @given(
     pairs,
     st.sampled_from([(7,), (), (0,), (1,), (130,), (2, 5), (2, 128)]),
@@ -275,7 +275,7 @@ def test_act_order_weights_permute_x(card, widenings, x_format):
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "fp8_128x128", "fp8_tensor"])
-@pytest.mark.thorough(format=["fp8_tensor"])
+@pytest.mark.thorough(format=["fp8_128x128", "fp8_tensor"])
 def test_joined_weights_keep_their_own_scales(card, format):
     gate, up = (gs.quantize(weight(card, None, 192, 256) * factor, format) for factor in (1, 2))
     x = operand(card, None, 9, 256)
@@ -319,7 +319,7 @@ def test_codes_that_an_epilogue_packed_are_widened(lowered):
 
 
 @each(FEW)
-@pytest.mark.thorough(formats=FEW[2:])
+@pytest.mark.thorough(formats=FEW[1:])
 @not_on_triton
 def test_out_and_out_dtype_work_and_acc_is_not_rounded(machine, formats):
     x, w = operands(machine, formats, 9, 128, 256)

@@ -170,6 +170,9 @@ WEIGHTS = {
 
 
 @pytest.mark.parametrize("name", WEIGHTS)
+@pytest.mark.thorough(
+    name=["int4 with no scales", "nvfp4 in fp16", "mxfp4 in fp16", "int8", "int8, float zeros", "e4m3", "mxfp8"]
+)
 def test_each_value_of_a_weight_is_rounded_once(old_card, name):
     dtype, kind = WEIGHTS[name]
     a, b = matrices(old_card, (Kind(dtype), kind), 203, 40, 203)
@@ -188,6 +191,8 @@ def test_a_weight_streams_past_few_rows(card, name):
     [(FP8, Kind(E5M2)), (Kind(E5M2, (128, 128)), FP8), (FP8, SQUARES), (ROWS, SQUARES), (ROWS, ROWS)],
     ids=["none", "a", "b", "both", "columns"],
 )
+@pytest.mark.thorough(any_card=["b200"], kinds=[(FP8, Kind(E5M2)), (FP8, SQUARES), (ROWS, ROWS)])
+@pytest.mark.thorough(any_card=["l4"], kinds=[(Kind(E5M2, (128, 128)), FP8), (FP8, SQUARES), (ROWS, SQUARES)])
 def test_fp8_with_scales_on_either_side(any_card, kinds):
     check(*matrices(any_card, kinds, 136, 144, 272))
     check(*matrices(any_card, kinds, 1, 2, 301), split_k=4)
@@ -220,6 +225,8 @@ def in_thirds(acc):
 
 
 @pytest.mark.parametrize("pair", ["int4", "blocks"])
+@pytest.mark.thorough(any_card=["b200"], pair=["int4"])
+@pytest.mark.thorough(any_card=["l4"], pair=["blocks"])
 def test_columns_that_meet_take_their_scales_along(any_card, pair):
     for n in (288, 384):  # only the second has strips that each lie in one block of scales
         a, b = matrices(any_card, PAIRS[pair], 20, n, 160)
@@ -228,6 +235,7 @@ def test_columns_that_meet_take_their_scales_along(any_card, pair):
 
 
 @pytest.mark.parametrize("pair", ["int4", "blocks"])
+@pytest.mark.thorough(pair=["blocks"])
 def test_heads_thirds_uneven_groups_and_odd_halves(card, pair):
     a, b = matrices(card, PAIRS[pair], 5, 192, 144)
     check(a, b, rope, card.randn(5, 1, 32), card.randn(5, 1, 32))
@@ -237,6 +245,8 @@ def test_heads_thirds_uneven_groups_and_odd_halves(card, pair):
 
 
 @pytest.mark.parametrize(("pair", "gathered"), [("int4", False), ("nvfp4", True), ("blocks", False), ("blocks", True)])
+@pytest.mark.thorough(any_card=["b200"], gathered=[True])
+@pytest.mark.thorough(any_card=["l4"], gathered=[False])
 def test_experts(any_card, pair, gathered):
     (a, b), offsets = matrices(any_card, PAIRS[pair], 44, 160, 160, 3), ends(any_card, [20, 20, 37])
     sources = [torch.randint(37, (44,), dtype=torch.int32, device=any_card.device)] * gathered
@@ -247,6 +257,7 @@ def test_experts(any_card, pair, gathered):
 
 
 @pytest.mark.parametrize("pair", PAIRS)
+@pytest.mark.thorough(pair=["int4", "fp8"])
 def test_lists(card, pair):
     members = [matrices(card, PAIRS[pair], *sizes) for sizes in ((20, 160, 272), (1, 32, 40), (7, 64, 384))]
     works = [work_of(a, b, swiglu) for a, b in members]
@@ -258,6 +269,7 @@ def test_lists(card, pair):
 
 
 @pytest.mark.parametrize("pair", ["int4", "blocks"])
+@pytest.mark.thorough(pair=["int4"])
 def test_batch_invariance(card, pair):
     a, b = matrices(card, PAIRS[pair], *((4096, 2048) if ON_GPU else (260, 128)), 272)
     residual = card.randn(len(a.codes), len(b.codes) // 2)
@@ -303,7 +315,7 @@ def test_the_least_and_the_largest_powers_of_two(card):
     assert run(a, b)[0].tolist() == [[2.0**-125, 2.0**126]]
 
 
-@settings(max_examples=12)
+@settings(max_examples=12 if ON_GPU else 4)
 @given(
     st.sampled_from([*PAIRS.values(), *((Kind(dtype), kind) for dtype, kind in WEIGHTS.values())]),
     st.tuples(st.integers(1, 70), st.integers(1, 140), st.integers(1, 203)),
@@ -384,6 +396,7 @@ COMPILED = [
 
 
 @pytest.mark.parametrize(("target", "pair", "rows"), COMPILED)
+@pytest.mark.thorough(target=["h100", "a100", "b200", "mi300x"])
 def test_compiles_for_each_card(target, pair, rows, tmp_path):
     choice = chosen(target, PAIRS[pair], rows, 4096, 4096, split_k=1)
 

@@ -301,6 +301,7 @@ def routed_and_quantized(acc, table, ids):
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.thorough(target=["h100", "h200", "l4", "rtx5090"])
 def test_compiles_for_each_card(target):
     captures = meta(8, 2048), meta(4096, dtype=torch.int64)
     call = (gs.linear, meta(4096, 4096), meta(4096, 4096), routed_and_quantized, *captures)
@@ -321,6 +322,7 @@ COMPILED = {
 
 
 @pytest.mark.parametrize("name", COMPILED)
+@pytest.mark.thorough(name=["segments", "int8"])
 def test_hoppers_tensor_cores_never_wait_in_turn(name, monkeypatch, tmp_path):
     m, n, k, dtype, epilogue, *shapes = COMPILED[name]
     binaries, build = [], compiler.build
