@@ -28,6 +28,8 @@ LAYERS = [
     ["_compile"],
     ["_list_call"],
     ["_call", "_list_autograd", "_list_members", "_list_outs"],
+    ["_sharding"],
+    ["_compile.encode", "_compile.replay"],
     ["_autograd", "_unfused", "_product_gradients"],
     ["_tuner"],
     ["_run", "_list_run"],
@@ -127,7 +129,16 @@ assert not torch.cuda.is_initialized()
 print(*set(sys.modules) - before)
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    heavy = {"cuda", "triton", "torch._dynamo", "torch._inductor", "sympy", "rich", "matplotlib"}
+    heavy = {
+        "cuda",
+        "triton",
+        "torch._dynamo",
+        "torch._inductor",
+        "torch.distributed.tensor",
+        "sympy",
+        "rich",
+        "matplotlib",
+    }
 
     assert done.returncode == 0, done.stderr
     assert "gemmsmith" in done.stdout.split()

@@ -20,7 +20,7 @@ from gemmsmith._problem import ALIGNMENT
 from gemmsmith._product_gradients import Multiply, Operand, group_sums, operand_gradients, partners
 from gemmsmith._request import Signature, check_tensor, matrices
 from gemmsmith._tables import scope
-from gemmsmith._torch import is_batched, is_transformed, is_zero_tensor, no_autocast
+from gemmsmith._torch import arrived, is_batched, is_pending, is_transformed, is_zero_tensor, no_autocast
 from gemmsmith._tuner import online
 
 SECOND_DERIVATIVE = (
@@ -121,6 +121,8 @@ class Step:
             _check_gradients(seeds)
             raise
         if (backward := self.backwards.get(key)) is None:
+            if any(map(is_pending, seeds)):
+                return self.epilogue_backward(saved, list(map(arrived, seeds)))
             _check_gradients(seeds)
             backward = scope.remembered(self.backwards, key, functools.partial(_Backward, self, tensors))
         found = backward(tensors)
@@ -182,8 +184,8 @@ class _Backward:
     """The epilogue's backward, for one choice of outputs that have gradients, and one layout of each tensor."""
 
     def __init__(self, step: Step, tensors: Sequence[Any]) -> None:
-        arrived = tuple(seed is not None for seed in tensors[len(step.saved) :])
-        self.device, self.split = step.device, gradient.backward(step.joint, arrived, step.dtype, step.columns)
+        seeded = tuple(seed is not None for seed in tensors[len(step.saved) :])
+        self.device, self.split = step.device, gradient.backward(step.joint, seeded, step.dtype, step.columns)
         self.numbers = [step.joint_numbers[slot] for slot in self.split.numbers]
         self.invariant = step.settings.batch_invariant
         inputs = [_in_memory(tensors[place]) for place in self.split.inputs]

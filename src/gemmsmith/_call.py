@@ -26,17 +26,26 @@ from gemmsmith._prepare import Settings, Work
 from gemmsmith._problem import ALIGNMENT
 from gemmsmith._product_gradients import Multiply
 from gemmsmith._quantized.tensor import QuantizedTensor, retyped
-from gemmsmith._request import FLOATS, GROUPED, MATMUL, Options, Request, Signature, check_tensor, matrices, request
+from gemmsmith._request import (
+    FLOATS,
+    GROUPED,
+    MATMUL,
+    NO_OUT,
+    Options,
+    Request,
+    Signature,
+    check_tensor,
+    matrices,
+    request,
+)
 from gemmsmith._run import finish
 from gemmsmith._tables import scope
-from gemmsmith._torch import any_autocast, dispatch_mode_count, in_forward_ad, no_autocast
+from gemmsmith._torch import any_autocast, dispatch_mode_count, in_forward_ad, is_distributed, no_autocast
 from gemmsmith._tuner import online
 from gemmsmith._unfused import with_own_gradient
 
 # It takes the operands, the captures, the bias and the tensors of `out`; their addresses; and the `out` option itself.
 Ready = Callable[[Sequence[Tensor], list[int], Any], Any]
-
-NO_OUT = "out cannot be used where a gradient is needed. Leave it out, or call under torch.no_grad()."
 
 _ready: Bounded[Ready] = Bounded()  # by all that a call's trace depends on
 
@@ -73,6 +82,10 @@ def call(
         raise
     if ready is not None:
         return ready(tensors, addresses, options.get("out") if options else None)
+    if any(map(is_distributed, tensors)):
+        from gemmsmith._sharding import eager  # imports DTensor, which takes a second
+
+        return eager.call(call, signature, operands, epilogue, args, bias, options)
     checked = request(signature, operands, epilogue, args, bias, options)
     if (plain := without_quantized_vectors(operands)) is not operands:
         return call(signature, plain, epilogue, args, bias, options)

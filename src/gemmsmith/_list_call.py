@@ -28,9 +28,9 @@ from gemmsmith._lowering.routes import lower
 from gemmsmith._overlap import copy_alike
 from gemmsmith._prepare import Settings, Work, tf32_allowed
 from gemmsmith._problem import ALIGNMENT
-from gemmsmith._request import LISTED, MATMUL, Options, Request, options_of, request
+from gemmsmith._request import LISTED, MATMUL, NO_OUT, Options, Request, options_of, request
 from gemmsmith._tables import scope
-from gemmsmith._torch import any_autocast, dispatch_mode_count, in_forward_ad
+from gemmsmith._torch import any_autocast, dispatch_mode_count, in_forward_ad, is_distributed
 from gemmsmith._tuner import online
 
 # It takes each member's operands, captures, bias and outs in one list, and their addresses.
@@ -83,6 +83,8 @@ def call_list(members: Sequence[Member], options: dict[str, Any]) -> list[Any]:
                 _call.name_the_fault(checked)
         raise
     if ready is None:
+        if any(map(is_distributed, tensors)):
+            return [_call.call(LISTED, *member[:4], {**options, "out": member[4]}) for member in members]
         return _first_call(requests(members, options), readings, tensors, addresses, key)
     return ready(tensors, addresses)
 
@@ -215,7 +217,7 @@ def _make_ready(members: Sequence[Traced]) -> Ready:
 
 def _with_gradient(members: Sequence[Traced], works: Sequence[Work]) -> tuple[Ready, Any]:
     if any(out is not None for work in works for out in work.outs):
-        raise ValueError(_call.NO_OUT)
+        raise ValueError(NO_OUT)
     options = members[0].checked.options
     steps = [
         Step(LISTED, checked.operands, found, work, _call.multiplier(options), alone=False) if found.joint else None
@@ -276,7 +278,7 @@ def _one_by_one(checks: Sequence[Request]) -> list[Any]:
         with within(place):
             _outs.check_fit(checked, [(tuple(result.shape), result.dtype) for result in own])
     if is_grad_enabled() and any(t is not None and t.requires_grad for t in itertools.chain(*each, *outs)):
-        raise ValueError(_call.NO_OUT)
+        raise ValueError(NO_OUT)
     memory, tensors = memory_of([(one.operands, (), one.outs) for one in checks])
     memory.check(tensors, [tensor.data_ptr() for tensor in tensors])
     results = iter(_outs.deliver(list(itertools.chain(*each)), list(itertools.chain(*outs))))

@@ -13,8 +13,9 @@ from gemmsmith import _loss_chunks
 from gemmsmith._invariance import state, switched
 from gemmsmith._loss_logits import Head, Terms
 from gemmsmith._request import FLOATS
-from gemmsmith._torch import dispatch_mode_count, keeps_graph, no_autocast
+from gemmsmith._torch import dispatch_mode_count, is_distributed, keeps_graph, no_autocast
 
+_PLAIN = (Tensor, torch.nn.Parameter)
 _REDUCTIONS = ("mean", "sum", "none")
 _INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -43,8 +44,13 @@ def linear_cross_entropy(
     A target outside `[0, V)` is an `IndexError` on the CPU. On a GPU, where a check would make the host wait, its loss
     and gradients are NaN.
     """
-    _check_tensors(x, weight, bias, target)
+    distributed = _check_tensors(x, weight, bias, target)
     _check_options(ignore_index, reduction, label_smoothing, softcap, z_loss)
+    if distributed:
+        from gemmsmith._sharding import loss as rows  # imports DTensor, which takes a second
+
+        options = {"label_smoothing": label_smoothing, "softcap": softcap, "z_loss": z_loss}
+        return rows.loss(linear_cross_entropy, x, weight, bias, target, ignore_index, reduction, options)
     if x.device.type in ("cpu", "cuda") and torch.is_autocast_enabled(x.device.type):
         dtype = torch.get_autocast_dtype(x.device.type)
         x, weight = x.to(dtype), weight.to(dtype)
@@ -59,12 +65,16 @@ def linear_cross_entropy(
     return loss.view(target.shape) if reduction == "none" else loss
 
 
-def _check_tensors(x: Any, weight: Any, bias: Any, target: Any) -> None:
+def _check_tensors(x: Any, weight: Any, bias: Any, target: Any) -> bool:
+    """Returns whether any of them is distributed."""
+    distributed = False
     for name, tensor in (("x", x), ("weight", weight), ("target", target), ("bias", bias)):
         if name == "bias" and tensor is None:
             continue
-        if not isinstance(tensor, Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}.")
+        if type(tensor) not in _PLAIN:
+            if not isinstance(tensor, Tensor):
+                raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}.")
+            distributed = distributed or is_distributed(tensor)
         if tensor.layout != torch.strided or tensor.is_nested:
             raise TypeError(f"{name} must be a dense tensor, neither sparse nor nested.")
         if tensor.device != x.device:
@@ -81,6 +91,7 @@ def _check_tensors(x: Any, weight: Any, bias: Any, target: Any) -> None:
         raise ValueError(f"target is {list(target.shape)}. With x of {list(x.shape)} it must be {list(x.shape[:-1])}.")
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"bias is {list(bias.shape)}. It must be [{weight.shape[0]}], a value for each row of weight.")
+    return distributed
 
 
 def _check_options(ignore_index: Any, reduction: Any, label_smoothing: Any, softcap: Any, z_loss: Any) -> None:

@@ -18,6 +18,7 @@ from gemmsmith._torch import has_own_dispatch
 
 BACKENDS = ("hopper", "triton", "torch")
 FLOATS = (*HALF_DTYPES, torch.float32)
+NO_OUT = "out cannot be used where a gradient is needed. Leave it out, or call under torch.no_grad()."
 
 
 class Signature(NamedTuple):

@@ -242,6 +242,36 @@ def has_own_dispatch(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
 
 
+def is_distributed(value: object) -> bool:
+    """Whether this is a DTensor, or the result of a collective that may not have ended. Asking imports nothing."""
+    return isinstance(value, torch.Tensor) and type(value).__module__.startswith("torch.distributed.")
+
+
+def replicates_plain_tensors() -> bool:
+    """Whether `implicit_replication` is in force."""
+    return bool(_C._get_dtensor_allow_implicit_replication())
+
+
+class _Arrived(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, pending: Any) -> Any:
+        return pending.trigger_wait().detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return gradient
+
+
+def is_pending(value: object) -> bool:
+    """Whether this is an AsyncCollectiveTensor, which has no memory of its own. Parallel styles return them."""
+    return is_distributed(value) and hasattr(value, "trigger_wait")
+
+
+def arrived(value: Any) -> Any:
+    """The plain tensor behind a pending one, with its gradient. Anything else is returned as it is."""
+    return _Arrived.apply(value) if is_pending(value) else value
+
+
 def has_cuda_autocast_rule(name: str) -> bool:
     return bool(_C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA"))
 

@@ -16,7 +16,7 @@ from gemmsmith._compile.recipe import SIGNATURES, acc_shape
 from gemmsmith._compile.replay import Json
 from gemmsmith._quantized.tensor import QuantizedTensor
 from gemmsmith._request import Request, request
-from gemmsmith._torch import has_own_dispatch
+from gemmsmith._torch import has_own_dispatch, is_distributed
 
 
 def accumulator(name: str, operands: Sequence[Any], bias: Any, options: dict[str, Any]) -> Tensor:
@@ -27,6 +27,13 @@ def accumulator(name: str, operands: Sequence[Any], bias: Any, options: dict[str
     except (TypeError, ValueError) as error:
         # Dynamo takes this as a reason to break the graph, and the eager call raises the error itself.
         raise NotImplementedError(str(error)) from error
+    if any(map(is_distributed, (*operands, bias))):
+        from gemmsmith._sharding import example  # imports DTensor, which takes a second
+
+        if (
+            placed := example.acc(SIGNATURES[name], operands, bias, acc_shape(SIGNATURES[name], operands), dtype)
+        ) is not None:
+            return placed
     acc = torch.zeros(acc_shape(SIGNATURES[name], operands), dtype=dtype, device=operands[0].device)
     trained = [tensor for tensor in (*operands, bias) if tensor is not None and tensor.requires_grad]
     return acc + trained[0].sum().to(dtype) if trained else acc
@@ -103,6 +110,8 @@ def read(module: fx.GraphModule, inputs: Sequence[Any]) -> Body:
 
 def _drop_copies(graph: Json, inputs: int) -> None:
     """Returns what each result is a clone of. The tracer drops the clones, as nothing needs them then."""
+    if not graph["steps"]:
+        return
     copies = [graph["steps"][result["value"] - inputs] for result in graph["result"]["tuple"]]
     assert all(name == ".clone" for name, *_ in copies)
     graph["result"] = {"tuple": [args[0] for _, args, *_ in copies]}

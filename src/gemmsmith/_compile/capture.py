@@ -13,12 +13,15 @@ from gemmsmith import _dynamo
 from gemmsmith._call import call
 from gemmsmith._compile import lists, lower
 from gemmsmith._compile.body import accumulator
+from gemmsmith._compile.replay import summed
+from gemmsmith._epilogue.by_group import ByGroup
 from gemmsmith._invariance import state
 from gemmsmith._list_call import call_list
 from gemmsmith._list_members import Member
 from gemmsmith._quantized import graph
 from gemmsmith._quantized.tensor import QuantizedTensor
 from gemmsmith._request import MATMUL, Signature
+from gemmsmith._torch import is_distributed
 
 
 def captured(
@@ -34,6 +37,11 @@ def captured(
     if not (not args if epilogue is None else callable(epilogue)):
         _dynamo.graph_break(msg="gemmsmith: epilogue must be a function. Pass a bias by name, as bias=.")
         return _eager(signature, operands, epilogue, args, bias, options)
+    if isinstance(epilogue, ByGroup) and is_distributed(operands[0]):
+        from gemmsmith._sharding import tensors
+
+        # The groups' ids, which come from the offsets, are traced as they index DTensors.
+        args = (tensors.replicated(tensors.whole(args[0]), operands), *args[1:])
     result = _product(_body, signature, operands, epilogue, args, bias, settings)
     result = _like(result, [graph.arriving(r) for r in _listed(result)])
     if out is None:
@@ -53,6 +61,8 @@ def captured_list(members: list[Member], options: dict[str, Any]) -> list[Any]:
     for (a, b), *_ in members:
         if not all(isinstance(x, Tensor) and x.ndim == 2 for x in (a, b)):
             fault = "the lists must hold matrices."
+    if not fault and any(is_distributed(x) for member in members for x in member[0]):
+        return [captured(MATMUL, *member[:4], {**options, "out": member[4]}) for member in members]
     if not fault:
         results = _list(_list_body, [(*member[:4], None) for member in members], fixed_options(options))
         pairs = [(result, member[4]) for result, member in zip(results, members, strict=True)]
@@ -109,12 +119,19 @@ def _body(
     settings: dict[str, Any],
 ) -> Any:
     acc = accumulator(signature.name, tuple(operands), bias, settings)
-    result = acc if epilogue is None else epilogue(acc, *args)
+    if epilogue is None and bias is None and is_distributed(acc):
+        return acc  # a copy would sum a partial one
+    result = acc if epilogue is None else epilogue(_settled(acc), *args)
     results = _listed(result)
     if not results or not all(isinstance(r, Tensor) for r in results):
         _dynamo.graph_break(msg="gemmsmith: the epilogue must return a tensor, or a flat tuple of tensors.")
     # The op's results are contiguous and share no memory. These copies tell Dynamo so, and are never made.
-    return _like(result, [graph.leaving(r) for r in results])
+    return _like(result, [graph.leaving(_settled(r)) for r in results])
+
+
+def _settled(tensor: Tensor) -> Tensor:
+    """The rest of the graph is traced with the placements found here, and a result cannot be made partial again."""
+    return summed(tensor) if is_distributed(tensor) else tensor
 
 
 def _list_body(members: list[Member], settings: dict[str, Any]) -> list[Any]:

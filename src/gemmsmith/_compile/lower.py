@@ -21,7 +21,7 @@ from gemmsmith._epilogue.plan import Unfused
 from gemmsmith._epilogue.trace import NeedsValues, trace
 from gemmsmith._ir import Line, Trace
 from gemmsmith._request import Signature
-from gemmsmith._torch import schema
+from gemmsmith._torch import is_distributed, schema
 
 _BARE: Json = {"steps": [], "result": {"tuple": [{"value": 0}]}}
 _bare = Replay(_BARE)
@@ -70,6 +70,15 @@ def body_of(module: fx.GraphModule, inputs: Sequence[Any]) -> tuple[Body, Replay
 
 def run(module: fx.GraphModule, inputs: Sequence[Any]) -> Sequence[Tensor]:
     """Called once as a back end traces the graph, or on every call by one that only runs it."""
+    results = _run(module, inputs)
+    if any(map(is_distributed, results)):
+        from gemmsmith._compile import sharded
+
+        return sharded.as_traced(results, module)
+    return results
+
+
+def _run(module: fx.GraphModule, inputs: Sequence[Any]) -> Sequence[Tensor]:
     body, epilogue = body_of(module, inputs)
     unwritable = body.unwritable
     if not unwritable:
@@ -99,6 +108,10 @@ def _inline(
     _warn.Notice([Unfused(name, line or encode.line_of(marker), reason)]).give()
     product = replace(body, graph=_BARE, tensors=(), sizes=(), floats=())
     (acc,) = _call(product, _bare, inputs)
+    if is_distributed(acc):
+        from gemmsmith._compile import sharded
+
+        acc = sharded.like(acc, marker)
     known = {marker: acc, **dict(zip(encode.placeholders(module), inputs, strict=True))}
     results: Sequence[Tensor] = fx.Interpreter(module).run(initial_env=known)
     return results
@@ -110,6 +123,17 @@ def bare(signature: Signature, a: Tensor, b: Tensor, bias: Tensor | None, option
     return _call(body, _bare, (a, b, bias))[0]
 
 
+def _local(
+    signature: Signature, operands: Sequence[Tensor], epilogue: Replay, args: Sequence[Any], bias: Any, options: Any
+) -> Sequence[Tensor]:
+    """As `call`, on stand-ins. `args` are tensors, then sizes, then floats."""
+    body = Body(signature.name, (), None, options, (), (), (), epilogue.graph, None)
+    tensors = [arg for arg in args if isinstance(arg, Tensor)]
+    floats = [arg for arg in args if isinstance(arg, float | torch.SymFloat)]
+    sizes = list(args[len(tensors) : len(args) - len(floats)])
+    return described(body, Arguments(operands, bias, tensors, sizes, floats)).apply()
+
+
 def arguments(body: Body, inputs: Sequence[Any]) -> Arguments:
     operands, bias = [inputs[place] for place in body.operands], None if body.bias is None else inputs[body.bias]
     tensors, sizes = ([inputs[place] for place in places] for places in (body.tensors, body.sizes))
@@ -119,10 +143,17 @@ def arguments(body: Body, inputs: Sequence[Any]) -> Arguments:
 
 def _call(body: Body, epilogue: Replay | None, inputs: Sequence[Any]) -> Sequence[Tensor]:
     operands, bias, tensors, sizes, floats = given = arguments(body, inputs)
+    if _dynamo.is_stand_in(operands[0]) and any(map(is_distributed, inputs)):
+        from gemmsmith._compile import sharded  # imports DTensor, which takes a second
+
+        try:
+            return sharded.product(_local, body, given)
+        except sharded.LeftToPyTorch as left:
+            raise Untraced(left.unfused.reason) from None
     if _dynamo.is_stand_in(operands[0]):
         return described(body, given).apply()
     results = call(SIGNATURES[body.name], operands, epilogue, (*tensors, *sizes, *floats), bias, body.options)
-    return ops.fresh(results, tensors)
+    return results if is_distributed(results[0]) else ops.fresh(results, tensors)
 
 
 def described(body: Body, given: Arguments) -> Described:

@@ -21,6 +21,7 @@ from torch import Tensor
 from gemmsmith._dynamo import SYMBOLIC_MATH
 from gemmsmith._epilogue.trusted import SelfContained, is_pure
 from gemmsmith._quantized.graph import STEPS
+from gemmsmith._torch import is_distributed
 
 Json = Any
 Invoke = Callable[[Callable[..., Any], Any, dict[str, Any], Json], Any]
@@ -94,10 +95,22 @@ def functions() -> Mapping[str, Callable[..., Any]]:
     return found | {
         **STEPS,
         "getattr": _attribute,
+        "summed": summed,
         "function": _apply_function,
         "set_grad_enabled": torch.set_grad_enabled,
         "exit_autocast": ExitStack.close,
     }
+
+
+def summed(tensor: Any) -> Any:
+    """A DTensor with any pending sum over ranks done. Any other tensor is returned as it is."""
+    if not is_distributed(tensor) or not any(p.is_partial() for p in getattr(tensor, "placements", ())):
+        return tensor
+    replica = torch.distributed.tensor.Replicate()
+    return tensor.redistribute(placements=[replica if p.is_partial() else p for p in tensor.placements])
+
+
+torch.compiler.allow_in_graph(summed)
 
 
 def _function(name: str) -> Callable[..., Any]:

@@ -105,7 +105,7 @@ class Guards:
         else:
             self.look_alikes.setdefault(id(kind), []).append(ref)
         if issubclass(kind, Tensor):
-            if _torch.has_own_dispatch(value) or _torch.has_own_functions(value):
+            if (_torch.has_own_dispatch(value) or _torch.has_own_functions(value)) and not _torch.is_distributed(value):
                 raise Doubt(f"reads a {kind.__qualname__}, a kind of tensor that defines its own operations")
             self.tensors.append(ref)
         return ref

@@ -114,7 +114,8 @@ class _Walk:
                 self.call(ref, (), None)
             objects.check_readable(ref.value)
             self.escape(*objects.contents(self.guards, ref))
-            self.special_methods(type(ref.value), ref)
+            if not _torch.is_distributed(ref.value):  # a trace puts a plain stand-in in its place
+                self.special_methods(type(ref.value), ref)
 
     def special_methods(self, kind: type, instance: Value) -> None:
         """Operators, loops and builtins call these without naming them."""

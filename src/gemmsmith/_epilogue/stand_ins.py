@@ -13,7 +13,7 @@ from gemmsmith._epilogue.builder import Builder, Shape
 from gemmsmith._epilogue.bundles import Bundle
 from gemmsmith._epilogue.lines import refusal
 from gemmsmith._epilogue.views import Memory, Value
-from gemmsmith._torch import has_own_dispatch, is_transformed, unobserved
+from gemmsmith._torch import has_own_dispatch, is_distributed, is_transformed, unobserved
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
@@ -29,6 +29,7 @@ class StandIns:
         self.inputs = list(known)
         self.constants: list[int] = []  # slots in `inputs`
         self.differentiates = False  # a stand-in requires a gradient if its tensor does
+        self.distributed = False  # a DTensor may be captured, and stands as its whole value
         self.bundles: dict[int, Bundle] = {}  # by the id of a stand-in
         self.stopped_by: Exception | None = None  # stands even if the epilogue catches it
         self._slots = {id(tensor): slot for slot, tensor in enumerate(known)}
@@ -85,7 +86,8 @@ class StandIns:
         slot = self.slot(argument)
         if slot not in self._stand_ins:
             with unobserved():
-                if has_own_dispatch(argument) or argument.layout != torch.strided or argument.is_nested:
+                is_foreign = has_own_dispatch(argument) and not (self.distributed and is_distributed(argument))
+                if is_foreign or argument.layout != torch.strided or argument.is_nested:
                     kind = type(argument).__name__ if has_own_dispatch(argument) else "sparse or nested tensor"
                     self.refuse(f"uses a {kind}", "Only plain, dense tensors can be captured. Convert it first.")
                 # With no GPU, a meta tensor is the only way to describe a capture that would be on one.

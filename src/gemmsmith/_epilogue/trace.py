@@ -38,6 +38,7 @@ def trace(
     evaluate: Callable[..., None] | None = None,
     acc_gradient: bool | None = None,
     ragged_rows: bool = False,
+    distributed: bool = False,
 ) -> Trace:
     """Traces `epilogue(acc + bias, *args)` for a contiguous `acc` of `shape` and `dtype` on `device`.
 
@@ -49,7 +50,8 @@ def trace(
     needed, once each, and on return `values` holds the program's outputs.
 
     Unless `acc_gradient` is None, the backward is traced too: for each input that requires a gradient, and for `acc`
-    if it is True. With `ragged_rows`, rows that are in no group reach no result.
+    if it is True. With `ragged_rows`, rows that are in no group reach no result. With `distributed`, inputs may be
+    DTensors, and the program is that of their whole values.
     """
     builder = (RaggedBuilder if ragged_rows else Builder)(tuple(shape), dtype)
     bias_slot = None if bias is None else [id(t) for t in known].index(id(bias))
@@ -58,6 +60,7 @@ def trace(
     outputs, container, own_gradient = [acc], None, False
     if epilogue is not None or acc_gradient is not None:
         recorder = Recorder(builder, known, device)
+        recorder.distributed = distributed
         with_gradient = torch.is_grad_enabled()
         # In inference mode, composite ops such as `chunk` and `to` would reach the recorder whole.
         with torch.inference_mode(False), views_in_force(), torch.set_grad_enabled(with_gradient):

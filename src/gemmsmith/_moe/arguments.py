@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gemmsmith._call import NO_OUT, autocast
+from gemmsmith._call import autocast
 from gemmsmith._formats import Format, as_format, parsed
-from gemmsmith._request import FLOATS, Options, check_operand, check_tensor, options_of
+from gemmsmith._request import FLOATS, NO_OUT, Options, check_operand, check_tensor, options_of
 
 
 class Tensors(NamedTuple):

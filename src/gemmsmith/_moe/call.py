@@ -18,7 +18,7 @@ from gemmsmith._moe.engine import Engine
 from gemmsmith._moe.layer import Layer
 from gemmsmith._problem import ALIGNMENT
 from gemmsmith._request import Options
-from gemmsmith._torch import any_autocast, dispatch_mode_count, in_forward_ad, no_autocast
+from gemmsmith._torch import any_autocast, dispatch_mode_count, in_forward_ad, is_distributed, no_autocast
 
 
 def call(given: Sequence[Any], activation: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
@@ -30,6 +30,8 @@ def call(given: Sequence[Any], activation: Any, args: tuple[Any, ...], options: 
         given, modes = narrowed(given)
     layer, tensors = ready(given, activation, args, options, modes)
     if layer is None:
+        if any(map(is_distributed, tensors)):
+            return _repeated(given, activation, args, options)
         result = composed.layer(Tensors(*given), activation, args, options)
     elif modes is None:
         result = layer(tensors)
@@ -40,6 +42,18 @@ def call(given: Sequence[Any], activation: Any, args: tuple[Any, ...], options: 
         return result
     check_out(out, result)
     return out.copy_(result)  # type: ignore[no-any-return]
+
+
+def _repeated(given: Sequence[Any], activation: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
+    """DTensors are gathered, and every rank runs the whole layer."""
+    from gemmsmith._sharding import eager, tensors  # imports DTensor, which takes a second
+
+    tensors.check_operands(Tensors._fields, given, captures.read(activation, args)[1])
+    whole, settings = Tensors(*map(tensors.whole, given)), {k: v for k, v in options.items() if k != "out"}
+    check(whole, activation, settings)
+    activation, args = eager.lifted(activation, args, whole.x, (whole.expert_ids.numel(), whole.w_in.shape[1]))
+    result = tensors.replicated(call(whole, activation, args, settings), given)
+    return result if options.get("out") is None else eager.written(result, options["out"])
 
 
 def ready(
@@ -63,6 +77,8 @@ def ready(
         _call.refuse_keyless(check(Tensors(*given), activation, options), activation, args, given)
         raise
     if known is None:
+        if any(map(is_distributed, tensors)):
+            return None, tensors
         checked = check(Tensors(*given), activation, options)
         try:
             known = build(

@@ -21,10 +21,18 @@ from gemmsmith._compile.replay import Replay
 from gemmsmith._moe import composed, ops, programs
 from gemmsmith._moe.arguments import Tensors, check, check_out, narrowed
 from gemmsmith._moe.call import call
+from gemmsmith._torch import is_distributed
 
 
 def captured(given: Sequence[Any], activation: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
     """What `call` returns, as one node of the graph."""
+    if any(is_distributed(t) for t in given):
+        from gemmsmith._sharding import tensors
+
+        tensors.check_operands(Tensors._fields, given)
+        settings = {name: value for name, value in options.items() if name != "out"}
+        result = tensors.replicated(captured([tensors.whole(t) for t in given], activation, args, settings), given)
+        return result if options.get("out") is None else options["out"].copy_(result)
     (result,) = _layer(_body, narrowed(given)[0], activation, fixed_options(options))
     if (out := options.get("out")) is None:
         return result  # type: ignore[no-any-return]
