@@ -1,6 +1,9 @@
 """DTensors, `parallelize_module` and FSDP2 give one process's values and gradients. The cases are in ranks.py."""
 
 import json
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -84,3 +87,17 @@ def test_a_product_with_no_terms_runs_its_epilogue_on_an_unrounded_bias(device):
     y.sum().backward()
 
     assert y.dtype == torch.bfloat16 and (y == 3).all() and (acc.grad == 3).all()
+
+
+@pytest.mark.thorough
+def test_the_example_runs_under_torchrun():
+    command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    example = RANKS.parent.parent / "examples" / "tensor_parallel.py"
+    local = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
+
+    done = subprocess.run(
+        [*command, "--nproc-per-node=2", example], env=os.environ | local, capture_output=True, text=True, timeout=200
+    )
+
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.startswith("2 ranks on cpu") and done.stdout.endswith("OK\n")

@@ -246,7 +246,7 @@ class QuantizedTensor(Tensor):
             return wrap(parts, dtype), tuple(parts.tensors[name] for name in names)
         for name in names[1:]:
             if not _torch.are_views(kept := out._parts.tensors[name], parts.tensors[name]):
-                kept.copy_(parts.tensors[name])
+                kept.data.copy_(parts.tensors[name])  # a compiled graph has saved it, and checks its version
         return None
 
     @classmethod
