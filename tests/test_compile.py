@@ -121,6 +121,7 @@ EPILOGUES = {
 
 @pytest.mark.filterwarnings("ignore::gemmsmith.FusionWarning")
 @pytest.mark.parametrize("name", EPILOGUES)
+@pytest.mark.thorough(name=list(EPILOGUES)[1::2])
 def test_new_row_counts_reuse_the_graph_and_match_eager(plain, name):
     def layer(x, w, bias, r):
         return plain.linear(x, w, EPILOGUES[name], r, bias=bias)

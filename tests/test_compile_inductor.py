@@ -57,6 +57,7 @@ def test_reduce_overhead_replays_the_kernels_from_a_cuda_graph(real_card):
             assert_same(results_and_gradients(fast, *inputs), want)
 
 
+@pytest.mark.thorough
 def test_a_cached_graph_runs_in_a_new_process(tmp_path):
     script = tmp_path / "script.py"
     script.write_text("""

@@ -97,7 +97,7 @@ FUSED = {
     "in place": (in_place, (N,)),
     "long chain": (long_chain,),
 }
-# With no GPU, only these also pass through NVRTC. Between them they have every kind of load, step and store.
+# With no GPU, only these run on Hopper's kernels. Between them they have every kind of load, step and store.
 COMPILED = (
     *("bias and gelu", "row scale", "transposed capture", "per sequence", "many captures", "several outputs"),
     *("chunked gate", "interleaved gate, saved", "gate in blocks", "rope of small heads", "complex rope"),
@@ -106,9 +106,8 @@ COMPILED = (
 
 
 @pytest.mark.parametrize("name", FUSED)
-def test_fuses(machine, name, request):
-    if name not in COMPILED:
-        request.getfixturevalue("values_only")
+@pytest.mark.thorough(machine=["hopper"], name=[name for name in FUSED if name not in COMPILED])
+def test_fuses(machine, name):
     epilogue, *shapes = FUSED[name]
     machine.check(gs.linear, *machine.operands(M, N, K), epilogue, *(machine.randn(*shape) for shape in shapes))
 

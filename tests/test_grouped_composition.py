@@ -45,6 +45,7 @@ def unmarked(run):
 
 
 @pytest.mark.parametrize("training", [False, True])
+@pytest.mark.thorough(training=[False])
 def test_one_compiled_graph_serves_any_rows_and_groups(plain, fresh_compiler, training):
     counter = CompileCounterWithBackend("aot_eager")
     run = unmarked(torch.compile(call, backend=counter, fullgraph=True, dynamic=True))

@@ -100,6 +100,7 @@ def test_the_kernels_take_two_uneven_chunks_of_an_odd_vocabulary(card, dtype, op
 
 
 @pytest.mark.usefixtures("values_only")
+@pytest.mark.thorough(machine=["hopper"])
 def test_many_chunks_sum_the_weights_gradient_in_fp32(machine, monkeypatch):
     monkeypatch.setattr(_loss_chunks, "LOGITS_BYTES", 1)
 

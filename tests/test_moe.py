@@ -253,6 +253,7 @@ def test_columns_that_meet_keep_the_layer_whole(plain, norm):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.thorough(compiled=[True])
 def test_a_random_activation_has_the_gradient_of_its_own_draw(plain, fresh_compiler, compiled):
     made, (w_out,) = trained(layer(plain, dtype=torch.float32), ["w_out"])
     run = torch.compile(gs.moe, fullgraph=True, backend="aot_eager") if compiled else gs.moe
@@ -473,6 +474,7 @@ def test_a_bad_argument_is_named(plain, message):
 @pytest.mark.parametrize(
     "message", ["expert_ids is \\[36, 2\\]", "activation returns \\[74, 64\\]", "out is \\[36, 64\\]"]
 )
+@pytest.mark.thorough(message=["activation returns \\[74, 64\\]", "out is \\[36, 64\\]"])
 def test_a_bad_argument_is_named_under_torch_compile(plain, fresh_compiler, message):
     made = layer(plain)
 

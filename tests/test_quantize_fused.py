@@ -172,6 +172,7 @@ def test_gradients_pass_straight_through(plain, kind):
 
 
 @pytest.mark.parametrize(("format", "scale", "backend"), [("nvfp4", 0.5, "aot_eager"), ("mxfp8", None, "eager")])
+@pytest.mark.thorough(backend=["eager"])
 def test_it_compiles_to_the_same_op(plain, fresh_compiler, format, scale, backend):
     def function(x, w):
         q, _ = gs.linear(x, w, lambda acc: (gs.quantize(gate(acc), format, scale=scale), acc * 2))

@@ -99,6 +99,7 @@ def test_each_format_gives_the_bits_of_its_definition(format):
 
 
 @pytest.mark.parametrize("format", ["int8", "fp8_1x128", "int4", "nvfp4", "mxfp4", CUSTOM[0]], ids=label)
+@pytest.mark.thorough(format=["int8", "fp8_1x128", "mxfp4"])
 def test_what_is_not_finite_spoils_the_same_blocks(format):
     x = uneven(5, 260, dtype=FP32, device=DEVICE)
     x[0, 3], x[1, 200], x[2, 259] = torch.nan, torch.inf, -torch.inf
@@ -119,6 +120,7 @@ def test_what_is_not_finite_spoils_the_same_blocks(format):
     ],
     ids=label,
 )
+@pytest.mark.thorough(format=["int8", "fp8"])
 def test_only_a_scale_that_spans_more_than_a_tile_takes_two_passes(format, shape, passes):
     assert len(check(uneven(*shape, dtype=FP16, device=DEVICE) + 20, format)) == passes
 

@@ -80,6 +80,7 @@ def test_a_compiled_linear_layer_runs_our_product(lowered, backend):
 @pytest.mark.parametrize("backend", ["eager", "aot_eager", pytest.param("inductor", marks=pytest.mark.thorough)])
 @pytest.mark.parametrize("trains", [False, True], ids=["inference", "training"])
 @pytest.mark.thorough(backend=["eager"])
+@pytest.mark.thorough(trains=[False])
 def test_a_compiled_block_gives_the_eager_bits_at_any_rows(lowered, backend, trains):
     up, down = weight(lowered, "fp8_128x128", 256, 200), act_order(weight(lowered, "int4", 200, 128 * 2)[:, :256])
     gain = lowered.randn(200).requires_grad_(trains)
@@ -102,6 +103,7 @@ def test_a_compiled_block_gives_the_eager_bits_at_any_rows(lowered, backend, tra
                 assert_near(mine, right.double())
 
 
+@pytest.mark.thorough
 def test_a_compiled_call_tells_formats_apart_and_trains_through_quantize(lowered):
     run = compiled(gs.linear)
 

@@ -146,7 +146,7 @@ def test_each_decoded_value_is_rounded_once(hopper, values_only, name):
         (270, tile(256, 128, 64, cluster_n=2)),
     ],
 )
-@pytest.mark.thorough(rows=[40, 20, 200, 270])
+@pytest.mark.thorough(rows=[40, 20, 100, 200, 270])
 def test_a_swapped_tile_reaches_the_epilogue_the_right_way_round(hopper, rows, config):
     a, b = dense(hopper, rows, 300), coded(hopper, (288, 300), "e2m1", (1, 16), E4M3)
     residual = hopper.randn(rows, 144)

@@ -209,6 +209,7 @@ def test_gradients_pass_straight_through(format, device):
 
 
 @pytest.mark.parametrize("format", ["int4", "nvfp4"])
+@pytest.mark.thorough(format=["nvfp4"])
 def test_compiled_functions_take_make_and_return_them(format, device, fresh_compiler):
     def function(x, w):
         q = gs.quantize(x * 2, format)

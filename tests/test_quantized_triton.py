@@ -383,6 +383,9 @@ def test_few_rows_split_the_sum_and_any_count_needs_a_handful_of_kernels(uncompi
     assert len({kernel.source.code for choice in choices for kernel in choice.kernels}) <= 6
 
 
+TAKES_MORE_SHARED_MEMORY = pytest.mark.xfail(
+    triton.__version__.startswith("3.9."), reason="Triton 3.9 takes 20 KiB beyond the stages", raises=AssertionError
+)
 COMPILED = [
     ("h100", "blocks", 4096),
     ("h200", "int4", 64),
@@ -390,7 +393,7 @@ COMPILED = [
     ("a100", "nvfp4", 1),
     ("l4", "fp8", 16),
     ("b200", "nvfp4", 16),
-    ("rtx5090", "int4", 16),
+    pytest.param("rtx5090", "int4", 16, marks=TAKES_MORE_SHARED_MEMORY),
     ("mi300x", "int4", 1),
 ]
 

@@ -78,7 +78,7 @@ FUSED = {
     "4 rows": (lambda acc: (row_scaled(acc, 4), acc.view(-1, 8, N).amax(1)), 1),
     "25 rows": (lambda acc: acc.view(-1, 25, N).sum(1), 2),
 }
-# With no GPU, only these also pass through NVRTC. Between them they have every kind of fold.
+# With no GPU, only these run on Hopper's kernels. Between them they have every kind of fold.
 COMPILED = (
     *("row extremes", "logsumexp", "columns of a cat", "groups of 96", "gate in blocks", "norm, then gate"),
     *("a short row", "4 rows"),
@@ -86,9 +86,8 @@ COMPILED = (
 
 
 @pytest.mark.parametrize("name", FUSED)
-def test_fuses(machine, name, request):
-    if name not in COMPILED:
-        request.getfixturevalue("values_only")
+@pytest.mark.thorough(machine=["hopper"], name=[name for name in FUSED if name not in COMPILED])
+def test_fuses(machine, name):
     epilogue, kernels, *shapes = FUSED[name]
     args = [*machine.operands(M, N, K), epilogue, *(machine.randn(*shape) for shape in shapes)]
     machine.check(gs.linear, *args)

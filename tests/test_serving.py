@@ -83,6 +83,7 @@ def size(table):
 
 
 @pytest.mark.filterwarnings("ignore::gemmsmith.FusionWarning")
+@pytest.mark.thorough(machine=["hopper"])
 def test_new_row_counts_leave_nothing_behind_but_in_bounded_caches(machine, monkeypatch):
     x, w = machine.operands(200, 32, 16)
     scale = machine.randn(16).requires_grad_()

@@ -46,6 +46,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("rows", "name", "config"), CASES, ids=[f"{rows} {name}" for rows, name, _ in CASES])
+@pytest.mark.thorough(rows=[1, 29])
 def test_short_tiles_and_shared_sums_fuse(hopper, rows, name, config, request):
     if rows not in (1, 70, 130) and name != "swiglu":  # with no GPU, the others stand for these in NVRTC
         request.getfixturevalue("values_only")
