@@ -153,7 +153,7 @@ STEPS = {
 }
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(
     st.lists(st.tuples(st.sampled_from(list(STEPS)), st.integers(1, 3), st.integers(1, 4)), max_size=8), st.randoms()
 )

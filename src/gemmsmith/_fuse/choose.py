@@ -46,8 +46,9 @@ class Decision:
         region = self.written.region
         steps = (node for node in (*region.inlined, *region.own[1:]) if str(node.target) != CAST)
         names = ["mm_plus_mm"] * (len(operands) > 2) + ["bias"] * bool(self.product.bias) + [*map(_name, steps)]
+        names = names or ["a cast" if len(region.own) > 1 else "the product alone"]
         traffic = f"{len(region.captures)} in, {len(region.outputs)} out"
-        return f"fused {head}: {', '.join(names) or 'the product alone'} ({traffic}); {self.why}"
+        return f"fused {head}: {', '.join(names)} ({traffic}); {self.why}"
 
 
 def fuse(graph: fx.Graph, policy: Policy) -> str:
