@@ -107,13 +107,19 @@ class Ranking:
         config, staging = self.space.ways[row]
         split_k = max(int(at(found.splits)), 2) if self.space.splits[column] > 1 else 1
         config = replace(config, **{"band": int(at(found.band)), "split_k": split_k, **self.pinned})
-        if split_k > 1 and "stages" not in self.pinned and schedule(config, self.task).helpers:
+        if split_k > 1 and "stages" not in self.pinned and _is_long_sum(config, self.task):
             config = replace(config, stages=min(config.stages, HELPED_STAGES))
             staging = next(s for s in stagings(config, self.task.demand) if s.step_groups == staging.step_groups)
         bound = max(found.bounds, key=lambda name: at(found.bounds[name]))
         return Candidate(
             config, staging, at(found.nanoseconds) / 1e3, int(at(found.tiles)), int(at(found.waves)), bound
         )
+
+
+def _is_long_sum(config: Config, task: Task) -> bool:
+    """Every tile is split many ways. Where only a last wave is, the whole tiles decide the stages."""
+    dealt = schedule(config, task)
+    return bool(dealt.helpers) and not dealt.unsplit
 
 
 def _least(values: Any) -> tuple[int, int]:
