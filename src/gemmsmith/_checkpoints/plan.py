@@ -222,7 +222,7 @@ class Plan:
     def _unused(self) -> list[Entry]:
         patterns = [*_UNNEEDED, *(self.model._keys_to_ignore_on_load_unexpected or ())]
         config = self.model.config.get_text_config()
-        for extra in range(min(getattr(config, "num_nextn_predict_layers", 0) or 0, len(self.tensors.entries))):
+        for extra in range(getattr(config, "num_nextn_predict_layers", 0) or 0):
             patterns.append(rf"\.layers\.{config.num_hidden_layers + extra}\.")  # for speculative decoding
         unneeded = re.compile("|".join(f"(?:{pattern})" for pattern in patterns))
         entries = self.tensors.unused.values()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ _STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.flo
 # The model gets no quantizer of transformers, and nothing that names code to fetch and run.
 _DROPPED = ("quantization_config", "compression_config", "auto_map", "attn_implementation", "experts_implementation")
 _MOST_SHARED_LAYERS = 1000  # layers that share their weights, as ALBERT's do, may outnumber the tensors
+_MOST_SPARE_LABELS = 100_000  # a config may keep the labels of a head that is gone
+_LAYER_COUNT = re.compile(r"(n|num)_(\w+_)?layers?|(en|de)coder_layers|depth")
 
 
 def dtype_of(config: Settings, tensors: Tensors) -> torch.dtype:
@@ -34,7 +37,10 @@ def build(config: Settings, tensors: Tensors, dtype: torch.dtype) -> Any:
     if kind not in transformers.CONFIG_MAPPING:
         advice = f"transformers {transformers.__version__} has no such model, and no code from a checkpoint is run."
         raise config.refusal("model_type", advice)
-    values = _cleaned(config, max(len(tensors.entries), _MOST_SHARED_LAYERS))
+    longest = max(
+        (max(entry.shape) for entry in tensors.entries.values() if entry.shape and all(entry.shape)), default=0
+    )
+    values = _cleaned(config, max(len(tensors.entries), _MOST_SHARED_LAYERS), max(longest, _MOST_SPARE_LABELS))
     config_class = transformers.CONFIG_MAPPING[kind]
     model_class = _model_class(config, config_class)
     try:
@@ -55,12 +61,16 @@ def build(config: Settings, tensors: Tensors, dtype: torch.dtype) -> Any:
     return model.eval()
 
 
-def _cleaned(config: Settings, most_layers: int) -> dict[str, Any]:
-    for field in ("num_hidden_layers", "n_layer", "num_layers"):
-        if type(count := config.values.get(field)) is int and count > most_layers:
+def _cleaned(config: Settings, most_layers: int, most_labels: int) -> dict[str, Any]:
+    """transformers makes an object for each layer and label, so a wild count would fill the memory."""
+    for field, count in config.values.items():
+        if type(count) is int and _LAYER_COUNT.fullmatch(field) and count > most_layers:
             raise config.refusal(field, "The checkpoint has fewer tensors than that.")
+    if config.get("num_labels", int, 0) > most_labels:
+        raise config.refusal("num_labels", "No tensor of the checkpoint is that long.")
+    config.get("num_nextn_predict_layers", int, 0)
     return {
-        field: _cleaned(config.section(field), most_layers) if isinstance(value, dict) else value
+        field: _cleaned(config.section(field), most_layers, most_labels) if isinstance(value, dict) else value
         for field, value in config.values.items()
         if field.lstrip("_").removesuffix("_internal") not in _DROPPED
     }
