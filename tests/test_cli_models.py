@@ -66,8 +66,11 @@ def test_quantize_says_what_is_wrong_and_leaves_nothing(arguments, message, sour
     assert message in capsys.readouterr().err.splitlines()[-1] and not list(tmp_path.iterdir())
 
 
-def test_quantize_does_not_overwrite_its_source(source, capsys):
-    assert quantize(source, source / ".") == 2 and "own folder" in capsys.readouterr().err
+def test_quantize_does_not_overwrite_its_source(source, capsys, monkeypatch):
+    monkeypatch.setenv("HOME", str(source))
+
+    for model, out in [(source, source / "."), ("~", source), (source, "~")]:
+        assert quantize(model, out) == 2 and "own folder" in capsys.readouterr().err
 
 
 def test_the_decoder_of_the_race_gives_the_logits_of_a_whole_sequence():

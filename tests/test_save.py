@@ -161,6 +161,25 @@ def test_a_format_that_the_layout_cannot_hold_is_refused_before_writing(kind, fo
     assert not list(tmp_path.iterdir())
 
 
+def test_a_layer_that_is_wrapped_by_the_compiler_is_refused_before_writing(tmp_path):
+    model = tiny("llama")
+    model.model.layers[0] = torch.compile(model.model.layers[0], backend="eager")
+
+    with pytest.raises(ValueError, match=r"layers\.0\._orig_mod is wrapped by torch\.compile"):
+        gs.save_pretrained(model, tmp_path)
+
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_tilde_is_the_home_folder_as_in_loading(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+
+    model = saved("~/model", "llama", "int8")
+
+    assert_same_logits(gs.from_pretrained("~/model", "cpu"), model, 0)
+
+
 def test_a_save_replaces_a_checkpoint_whole_or_not_at_all(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(folder, "SHARD_BYTES", 70_000)

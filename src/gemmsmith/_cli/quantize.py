@@ -46,9 +46,10 @@ def run(args: argparse.Namespace) -> int:
     device = options.device(args.device)
     if min(args.tokens, args.context) < 2:
         raise UsageError("--tokens and --context must be 2 or more")
-    if args.out.exists() and not args.out.is_dir():
+    out = args.out.expanduser()
+    if out.exists() and not out.is_dir():
         raise UsageError(f"{args.out} is a file, and OUT must be a folder")
-    if args.out.resolve() == Path(args.model).resolve():
+    if out.resolve() == Path(args.model).expanduser().resolve():
         raise UsageError("OUT is MODEL's own folder, whose weights would be lost")
     text = None if args.text is None else _read(args.text)
     transformers = import_transformers("This command")
@@ -61,7 +62,7 @@ def run(args: argparse.Namespace) -> int:
             return items
         return track(items, doing, console=console)
 
-    with replacing(args.out) as new:  # a folder that cannot be written is found out first
+    with replacing(out) as new:  # a folder that cannot be written is found out first
         console.print(f"Loading {args.model}")
         model = gs.from_pretrained(args.model, device)
         for file in _companions(args.model):

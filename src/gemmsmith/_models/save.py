@@ -40,7 +40,7 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     the folder is replaced only once the new one is complete.
     """
     write = prepare(model)
-    with replacing(Path(folder)) as new:
+    with replacing(Path(folder).expanduser()) as new:
         write(new)
 
 
@@ -58,6 +58,8 @@ def prepare(model: Any) -> Callable[[Path], None]:
     for name, module in model.named_modules(remove_duplicate=False):
         if name.endswith(".base_layer"):
             raise ValueError(f"{name} is wrapped by an adapter. Save the adapter with peft, and unload it.")
+        if name.endswith("._orig_mod"):  # which would become part of the tensors' names
+            raise ValueError(f"{name} is wrapped by torch.compile. Unwrap it, or compile it with its own .compile().")
         if isinstance(module, layers.Dense):
             for buffer in ("input_scale", "input_zero_point"):  # the layout has its own names and shapes for them
                 state.pop(f"{name}.{buffer}", None)
