@@ -185,6 +185,33 @@ def test_moves_and_casts_round_no_scale(device):
 
 
 @pytest.mark.parametrize("kind", ["gpt2", "mixtral"])
+def test_a_model_moves_while_an_output_holds_its_graph(kind, device):
+    model = tiny(kind)
+    gs.quantize_(model)
+    earlier = model(tokens()).logits
+
+    model.to(device).cpu()
+
+    assert earlier.requires_grad and torch.equal(model(tokens()).logits, earlier)
+    assert {parameter.dtype for parameter in model.half().parameters()} == {torch.float16}
+
+
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_layers_under_the_hooks_of_a_device_map_quantize_their_inputs(is_removed):
+    hooks = pytest.importorskip("accelerate.hooks")
+    model = tiny("mixtral")
+    plain = copy.deepcopy(model)
+    hooks.attach_execution_device_hook(model, "cpu")
+    if is_removed:
+        hooks.remove_hook_from_module(model, recurse=True)
+
+    for each in (model, plain):
+        gs.quantize_(each, "int8", "int4")
+
+    assert torch.equal(model(tokens()).logits, plain(tokens()).logits)
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "mixtral"])
 @pytest.mark.filterwarnings("ignore:fan_in_fan_out")
 def test_lora_gets_the_gradients_that_it_gets_on_dequantized_weights(kind):
     peft = pytest.importorskip("peft")
@@ -207,7 +234,8 @@ def test_lora_gets_the_gradients_that_it_gets_on_dequantized_weights(kind):
     ("kind", "weights", "activations"), [("llama", "int4", None), ("gpt2", "fp8", "fp8"), ("gpt_oss", "mxfp4", None)]
 )
 def test_a_model_compiles_as_one_graph(kind, weights, activations, device, fresh_compiler):
-    model = tiny(kind, torch.bfloat16, device)
+    routing = {"num_experts_per_tok": 4} if kind == "gpt_oss" else {}  # all, so that rounding decides no close choice
+    model = tiny(kind, torch.bfloat16, device, **routing)
     gs.quantize_(model, weights, activations)
 
     with torch.no_grad():

@@ -6,6 +6,7 @@ import functools
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -236,6 +237,11 @@ def as_plain_tangent(tensor: torch.Tensor) -> torch.Tensor:
 
 def set_data(tensor: torch.Tensor, other: torch.Tensor) -> None:
     _C.TensorBase.data.__set__(tensor, other)
+
+
+def is_held(tensor: torch.Tensor) -> bool:
+    """Whether a view, a graph or a weak reference keeps `torch.utils.swap_tensors` from taking it."""
+    return bool(_C.TensorBase._use_count(tensor) > 1 or weakref.getweakrefcount(tensor))
 
 
 def has_own_dispatch(tensor: torch.Tensor) -> bool:

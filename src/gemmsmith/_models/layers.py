@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from gemmsmith._moe.entry import moe
 from gemmsmith._products import linear, matmul
 from gemmsmith._quantized.entry import quantize
 from gemmsmith._quantized.tensor import QuantizedTensor
+from gemmsmith._torch import is_held
 
 
 class Activations(NamedTuple):
@@ -42,6 +44,13 @@ class Layer(nn.Module):
     def __repr__(self) -> str:
         """Conv1D has one of its own."""
         return nn.Module.__repr__(self)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """PyTorch moves a tensor subclass by a swap, which fails while an earlier output's graph holds the weight."""
+        for name, weight in self._parameters.items():
+            if isinstance(weight, QuantizedTensor) and not weight.requires_grad and is_held(weight):
+                self._parameters[name] = nn.Parameter(weight, requires_grad=False)
+        return super()._apply(fn, recurse)
 
     def extra_repr(self) -> str:
         weights = list(weights_of(self).values())
@@ -198,8 +207,12 @@ def _set_weights(module: nn.Module, name: str, *weights: Tensor) -> None:
 
 
 def _become(module: Any, kind: Any) -> None:
+    """accelerate, which serves `device_map`, keeps the class's `forward` on the layer, so that is replaced too."""
     if not isinstance(module, Layer):
+        stock = MethodType(type(module).forward, module)
         module.__class__ = _subclass(kind, module.__class__)
+        kept = [name for name, value in vars(module).items() if isinstance(value, MethodType) and value == stock]
+        vars(module).update(dict.fromkeys(kept, MethodType(type(module).forward, module)))
 
 
 @functools.cache
