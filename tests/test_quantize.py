@@ -1,6 +1,10 @@
 """What `quantize` and `from_parts` give: torchao's values, errors within a step, and nothing silently wrong."""
 
+import gc
+import itertools
 import math
+from fractions import Fraction
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import gemmsmith as gs
+from gemmsmith._quantized import bands
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 E4M3, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
@@ -205,6 +210,61 @@ def test_a_given_scale_is_copied_and_saturates():
     assert gs.quantize(x, "nvfp4", scale=0.25).outer_scale.tolist() == [[0.25]]
 
 
+def test_scales_and_zero_points_may_be_any_numbers_or_scalars_on_the_cpu(device):
+    x, format = torch.tensor([[1.0, -3.0, 1000.0]], device=device), gs.Format("int4", zero_point="int")
+
+    for scale, zero_point in ((Fraction(1, 2), 4), (torch.tensor(0.5), torch.tensor(4))):
+        assert gs.quantize(x, format, scale=scale, zero_point=zero_point).tolist() == [[1, -2, 5.5]]
+        assert gs.quantize(x.to("meta"), format, scale=scale, zero_point=zero_point).zero_points.is_meta
+
+
+def test_a_compiled_zero_point_that_is_no_code_spoils_its_block(device, fresh_compiler):
+    def values(x, zero_point):
+        return gs.quantize(x, "int4", scale=0.5, zero_point=zero_point).dequantize()
+
+    x, compiled = torch.ones(3, 8, device=device), torch.compile(values, backend="aot_eager", fullgraph=True)
+
+    assert_same(compiled(x, torch.tensor([-1, 3, 16], device=device))[:, 0], torch.tensor([math.nan, 1, math.nan]))
+    assert [compiled(x, number)[0, 0].item() for number in (3, 14)] == [1, 0.5]
+
+
+@settings(max_examples=60)
+@given(formats(), st.sampled_from([(50, 70), (2, 35, 40), (9, 2, 1, 33)]), st.booleans())
+def test_large_tensors_are_taken_in_bands_with_the_same_bits(format, shape, is_calibrated):
+    x, options = uneven(*shape), {}
+    if is_calibrated:
+        like = gs.quantize(x * 2, format)
+        options = {"scale": like.scales.float() if like.outer_scale is None else like.outer_scale}
+        options["zero_point"] = like.zero_points
+    x.view(-1)[-1] = math.inf
+    whole = gs.quantize(x, format, **options)
+
+    with mock.patch.object(bands, "ELEMENTS_IN_A_BAND", 400):
+        banded = gs.quantize(x, format, **options)
+        values = whole.dequantize()
+
+    assert_kept(banded, whole)
+    assert_same(values, whole)
+    assert banded.scales.stride() == whole.scales.stride()
+
+
+def peak_bytes(function):
+    gc.collect()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        function()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+
+
+def test_the_cpu_needs_little_more_room_than_the_result(monkeypatch):
+    monkeypatch.setattr(bands, "ELEMENTS_IN_A_BAND", 2**14)
+    w = uneven(1024, 1024)
+    q = gs.quantize(w, "nvfp4")
+
+    assert q.nbytes <= peak_bytes(lambda: gs.quantize(w, "nvfp4")) < 0.6 * w.nbytes
+    assert w.nbytes <= peak_bytes(q.dequantize) < 1.2 * w.nbytes
+
+
 def test_act_order_columns_keep_their_groups():
     codes, scales, zeros = torch.randint(16, (2, 5, 70)), torch.rand(2, 5, 3), torch.randint(16, (2, 5, 3))
     g_idx, format = torch.randperm(70) // 32, gs.Format("int4", (1, 32), FP32, "int")
@@ -238,6 +298,11 @@ X, CODES, SCALES = torch.ones(4, 256), torch.zeros(4, 128, dtype=torch.uint8), t
         (ValueError, r"need \[4, 1\]", lambda: gs.quantize(X, "fp8", scale=torch.ones(3))),
         (ValueError, "scale is on meta", lambda: gs.quantize(X, "fp8", scale=torch.ones(4, device="meta"))),
         (ValueError, "zero_point goes with scale", lambda: gs.quantize(X, "int4", scale=1.0)),
+        (ValueError, "finite in float32", lambda: gs.quantize(X, "fp8", scale=1e300)),
+        (TypeError, "must be real", lambda: gs.quantize(X, "fp8", scale=torch.tensor(1j))),
+        (TypeError, "a number or a tensor", lambda: gs.quantize(X, "fp8", scale="1")),
+        (ValueError, "integer from 0 to 15", lambda: gs.quantize(X, "int4", scale=1.0, zero_point=16)),
+        (ValueError, "Add 8", lambda: gs.quantize(X, "int4", scale=1.0, zero_point=torch.tensor(-1))),
         (TypeError, "from_parts", lambda: gs.QuantizedTensor(X)),
         (ValueError, "needs zero_points", lambda: from_parts(CODES, SCALES, "int4")),
         (ValueError, r"need \[4, 2\]", lambda: from_parts(CODES, SCALES[:, :1], "int4", CODES[:, :2])),

@@ -65,6 +65,14 @@ def test_kernels_store_the_parts_that_quantize_gives(machine, values_only, forma
     assert got.format.block[0] != 1 or got.scales.stride(0) == 1
 
 
+def test_nvfp4_scales_near_a_tie_are_those_that_quantize_gives(card, values_only):
+    x, w = whole_numbers(card, 70, 512)
+    for scale in (1 / 3, 20 / 2688):
+        got = card.linear(x, w, lambda acc, scale: gs.quantize(gate(acc), "nvfp4", scale=scale), scale)
+
+        assert_same_parts(got, gs.quantize(gate(x @ w.T), "nvfp4", scale=scale))
+
+
 @pytest.mark.parametrize(("format", "scale"), BLOCKS + OTHERS, ids=label)
 def test_what_is_not_finite_stays_so(plain, format, scale):
     x, w = whole_numbers(plain, 128, 256)

@@ -427,6 +427,7 @@ def test_a_cuda_graph_follows_its_operands(real_card, formats):
 
 def test_a_product_allocates_no_widened_weight(real_card):
     x, w = operands(real_card, (None, "int4"), 9, 4096, 4096)
+    gc.collect()  # or what earlier tests left may be freed during the call
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
 

@@ -181,6 +181,19 @@ def test_other_ops_work_on_the_values(device):
     assert repr(q.cpu()) == "QuantizedTensor(format='nvfp4', shape=[6, 64], dtype=torch.bfloat16)"
 
 
+def test_what_asks_for_its_memory_gets_the_parts_or_a_copy_or_an_error():
+    model = layer(gs.quantize(uneven(6, 64), "nvfp4"))
+    q, dense = model.weight, model.weight.dequantize(torch.float32)
+    assert not q.is_shared()
+
+    model.share_memory()
+
+    assert q.is_shared() and q.scales.is_shared()
+    assert_same(torch.from_numpy(q.float().numpy()), dense)
+    with pytest.raises(BufferError, match="Dequantize"):
+        torch.from_dlpack(q)
+
+
 def test_nothing_changes_in_place_but_a_copy_from_its_like():
     q, other = (gs.quantize(uneven(2, 8, 64), "nvfp4") for _ in range(2))
     before = q.dequantize()
@@ -225,6 +238,15 @@ def test_compiled_functions_take_make_and_return_them(format, device, fresh_comp
             assert type(ours) is type(theirs)
             assert_same(ours.float(), theirs.float())
         assert_same(torch.autograd.grad((got[0] + got[2]).sum(), x)[0], torch.full_like(x, 4))
+
+
+def test_from_parts_compiles_whole(device, fresh_compiler):
+    def made(codes, scales, zero_points, g_idx):
+        return gs.QuantizedTensor.from_parts(codes, scales, q.format, zero_points, g_idx=g_idx)
+
+    q = act_order(5, 160, device=device)
+
+    assert_kept(torch.compile(made, backend="aot_eager", fullgraph=True)(q.codes, q.scales, q.zero_points, q.g_idx), q)
 
 
 SHARDED = """

@@ -355,7 +355,7 @@ def in_forward_ad() -> bool:
 keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 
 
-def runs_while_compiling(function: Callable[[str], None]) -> Callable[[str], None]:
+def runs_while_compiling(function: Callable[..., None]) -> Callable[..., None]:
     """Has Dynamo call `function` rather than trace it: `assume_constant_result`, without importing Dynamo."""
     cast(Any, function)._dynamo_marked_constant = True
     return function

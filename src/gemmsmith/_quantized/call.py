@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from numbers import Integral, Real
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
+from gemmsmith._backends.reference import on_device
 from gemmsmith._bounded import Bounded
 from gemmsmith._epilogue.trace import active_recorder
 from gemmsmith._formats import FLOATS, Format, has_outer_scale, scales_shape
 from gemmsmith._quantized import convert, fused, outside
 from gemmsmith._quantized.tensor import QuantizedTensor, straight_through, wrap
-from gemmsmith._torch import dispatch_mode_count, has_own_dispatch, is_transformed
+from gemmsmith._torch import dispatch_mode_count, is_transformed
 
 _keys: Bounded[str] = Bounded()
 
@@ -24,7 +26,7 @@ def quantized(x: Tensor, format: Format, scale: Any, zero_point: Any) -> Quantiz
         outside.check_plain("x", x)
         if isinstance(x, QuantizedTensor):
             x = x.dequantize()
-        elif has_own_dispatch(x) and not torch.compiler.is_compiling() and hasattr(x, "__tensor_flatten__"):
+        elif outside.is_wrapper(x) and not torch.compiler.is_compiling():
             raise TypeError(f"x must be a plain tensor, not a {type(x).__name__}. Quantize what it holds.")
     if x.dtype not in FLOATS or not x.ndim:
         raise TypeError(
@@ -57,20 +59,49 @@ def _calibration(x: Tensor, format: Format, scale: Any, zero_point: Any) -> tupl
         shapes = outside.outer_shapes(shape)[: 2 if format.block[0] == 1 else 1]
 
     def checked(name: str, given: Any) -> Tensor:
+        if isinstance(given, torch.SymFloat | torch.SymInt):
+            dtype = torch.float32 if isinstance(given, torch.SymFloat) else torch.int64
+            return torch.ones((), dtype=dtype, device=x.device) * cast(float, given)
+        if not isinstance(given, Tensor):
+            raise TypeError(f"{name} must be a number or a tensor, not a value of type {type(given).__name__}.")
+        given = given.detach() if given.requires_grad else given
+        if given.is_cpu and not given.ndim and given.device != x.device:  # PyTorch lets these meet any device
+            given = on_device(given, x.device) if convert.is_real(given) else given.to(x.device)
         outside.check_plain(name, given, x.device)
-        return outside.fitted(name, given.detach() if given.requires_grad else given, *shapes)
+        if given.is_complex():
+            raise TypeError(f"{name} has dtype {given.dtype}. It must be real.")
+        return outside.fitted(name, given, *shapes)
 
-    if zero_point is not None:
-        zero_point = checked("zero_point", zero_point)
-        if format.zero_point == "int" and zero_point.is_floating_point():
-            raise TypeError(f"zero_point has dtype {zero_point.dtype}, and {format} has integer ones.")
-    if isinstance(scale, torch.SymFloat):
-        return torch.ones((), dtype=torch.float32, device=x.device) * cast(float, scale), zero_point
-    if not isinstance(scale, int | float):
-        return checked("scale", scale), zero_point
-    if not 0 < scale < math.inf:
-        raise ValueError(f"scale={scale} must be positive and finite.")
-    return float(scale), zero_point
+    if not isinstance(scale, Real):
+        scale = checked("scale", scale)
+    elif not 0 < (scale := float(scale)) <= torch.finfo(torch.float32).max:
+        raise ValueError(f"scale={scale} must be positive and finite in float32.")
+    if zero_point is None:
+        return scale, None
+    if isinstance(zero_point, Real):
+        return scale, _number_as_zero_point(zero_point, format, x.device)
+    zero_point = checked("zero_point", zero_point)
+    return _with_valid_codes(x, format, scale, zero_point) if format.zero_point == "int" else scale, zero_point
+
+
+def _number_as_zero_point(number: Any, format: Format, device: torch.device) -> Tensor:
+    if format.zero_point == "float":
+        return torch.full((), float(number), dtype=torch.float32, device=device)
+    low, high = outside.code_range(format)
+    if not isinstance(number, Integral) or not low <= int(number) <= high:
+        raise ValueError(f"zero_point={number} must be an integer from {low} to {high}, as the codes of {format} are.")
+    return torch.full((), int(number), dtype=torch.int32, device=device)
+
+
+def _with_valid_codes(x: Tensor, format: Format, scale: convert.Scale, zero_point: Tensor) -> convert.Scale:
+    """The scale. Where a zero point that is no code cannot be seen without waiting, it is NaN."""
+    if zero_point.is_floating_point():
+        raise TypeError(f"zero_point has dtype {zero_point.dtype}, and {format} has integer ones.")
+    if zero_point.is_cpu and convert.is_real(zero_point):
+        outside.integers("zero_point", zero_point, format)
+        return scale
+    (low, high), wide = outside.code_range(format), zero_point.long()
+    return torch.where((wide >= low) & (wide <= high), cast(Tensor, convert.as_tensor(scale, x)), math.nan)
 
 
 def shown(

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from gemmsmith._formats import Format, has_outer_scale, parsed
-from gemmsmith._quantized import definition, kernels
-from gemmsmith._quantized.parts import Parts, arranged, assembled, empty, in_order, loosened, tightened
+from gemmsmith._quantized import bands, definition, kernels
+from gemmsmith._quantized.parts import Parts, assembled, empty
 from gemmsmith._torch import dispatch_mode_count
 
 Scale = Tensor | float | None
@@ -48,13 +48,13 @@ def as_tensor(scale: Scale, x: Tensor) -> Tensor | None:
 def _narrow(x: Tensor, format: Format, scale: Scale, zero_point: Tensor | None) -> Parts:
     if x.is_cuda and (parts := kernels.narrow(x.resolve_neg(), format, scale, zero_point)):
         return parts
-    return arranged(in_order(tightened(definition.encode(x, format, as_tensor(scale, x), zero_point)), woven=True))
+    return bands.narrow(x, format, as_tensor(scale, x), zero_point)
 
 
 def _widen_all(listed: Sequence[Parts], dtype: torch.dtype) -> list[Tensor]:
     if listed[0].codes.is_cuda and (made := kernels.widen(listed, dtype)):
         return made
-    return [definition.decode(loosened(parts)).to(dtype).contiguous() for parts in listed]
+    return [bands.widen(parts, dtype) for parts in listed]
 
 
 def _quantize_op(x: Tensor, format: str, scale: Tensor | None, zero_point: Tensor | None) -> list[Tensor]:

@@ -41,7 +41,7 @@ def encode(x: Tensor, format: Format, scale: Tensor | None = None, zero_point: T
     x = x.float()
     outer = None
     if has_outer_scale(format):
-        outer, scale = _outer(x, element.peak, scale), None
+        outer, scale = outer_scale(x, element.peak, scale), None
     blocks = _blocks(x, format, repeat=format.zero_point == "float")
     low = None
     if scale is not None:
@@ -55,7 +55,8 @@ def encode(x: Tensor, format: Format, scale: Tensor | None = None, zero_point: T
         wanted = _divided(high * 0.5 - low * 0.5, (2**element.bits - 1) / 2)  # high - low could overflow
 
     if outer is not None:
-        relative = (wanted / _by_block(outer)).clamp(LEAST_SCALE[E4M3], LARGEST_E4M3)
+        relative = wanted / _by_block(outer)  # a kernel divides exactly where the quotient is compared
+        relative = torch.where(relative < LEAST_SCALE[E4M3], LEAST_SCALE[E4M3], relative).clamp(max=LARGEST_E4M3)
         scales = torch.where(wanted < math.inf, relative, math.nan).to(E4M3)
         step = scales.float() * _by_block(outer)
     else:
@@ -131,7 +132,7 @@ def _valid(scale: Tensor) -> Tensor:
     return torch.where((scale >= 0) & (scale < math.inf), scale, math.nan)
 
 
-def _outer(x: Tensor, peak: float, given: Tensor | None) -> Tensor:
+def outer_scale(x: Tensor, peak: float, given: Tensor | None) -> Tensor:
     """What is not finite spoils its own block alone."""
     if given is None and x.numel():
         sizes = x.abs()

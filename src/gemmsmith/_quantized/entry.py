@@ -15,7 +15,7 @@ from gemmsmith._quantized.tensor import QuantizedTensor
 
 
 def quantize(
-    x: Tensor, format: Format | str, *, scale: Tensor | float | None = None, zero_point: Tensor | None = None
+    x: Tensor, format: Format | str, *, scale: Tensor | float | None = None, zero_point: Tensor | float | None = None
 ) -> QuantizedTensor:
     """Quantizes `x`, whose last axis is the one that products sum over. Gradients pass straight through.
 
@@ -24,7 +24,7 @@ def quantize(
     Args:
         format: a `Format`, or one of int8, fp8, fp8_tensor, fp8_1x128, fp8_128x128, int4, nvfp4, mxfp4 and mxfp8.
         scale: a calibrated scale, beyond whose range values saturate. For nvfp4 it is the outer scale.
-        zero_point: goes with `scale`, in a format that has zero points.
+        zero_point: goes with `scale`, in a format that has zero points. An integer one is a code.
     """
     if is_dynamo_compiling():
         return _in_graph(x, as_format(format)._text, scale, zero_point)

@@ -35,6 +35,15 @@ def check_plain(name: str, value: object, device: torch.device | None = None) ->
         raise ValueError(f"{name} is on {value.device}, and must be on {device}.")
 
 
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it only holds other tensors, as a DTensor does."""
+    return has_own_dispatch(tensor) and hasattr(tensor, "__tensor_flatten__")
+
+
+def _has_values(tensor: Tensor) -> bool:
+    return not tensor.is_meta and not has_own_dispatch(tensor)
+
+
 def fitted(name: str, given: Tensor, *shapes: tuple[int, ...]) -> Tensor:
     """A view that broadcasts to the first of `shapes` that it can. Trailing axes of size 1 may have been left out."""
     for shape in shapes:
@@ -71,7 +80,7 @@ def adopt(
     optional = {"zero_points": zero_points, "outer_scale": outer_scale, "g_idx": g_idx}
     for name, part in {"scales": scales, **{k: v for k, v in optional.items() if v is not None}}.items():
         check_plain(name, part, codes.device)
-    if codes.ndim < 2 or (has_own_dispatch(codes) and repack):
+    if codes.ndim < 2 or (is_wrapper(codes) and repack):
         raise ValueError(f"codes must be a plain tensor with two axes or more, and is {list(codes.shape)}.")
     codes, shape = _codes(codes.detach(), format, shape, packed)
     sizes = scales_shape(format, shape)
@@ -110,16 +119,20 @@ def _codes(
         if codes.dtype not in (element.dtype, torch.uint8):
             raise TypeError(f"codes has dtype {codes.dtype}. {format.element} codes are {element.dtype}.")
         return codes.view(element.dtype), shape
-    codes = _integers("codes", codes, format)
+    codes = integers("codes", codes, format)
     return stored.packed(codes) if element.bits == 4 else codes, shape
 
 
-def _integers(name: str, given: Tensor, format: Format) -> Tensor:
-    element = ELEMENTS[format.element]
-    low, high = element.codes or (0, 15)
+def code_range(format: Format) -> tuple[int, int]:
+    """Of an integer element, or of the bits of an e2m1 one."""
+    return ELEMENTS[format.element].codes or (0, 15)
+
+
+def integers(name: str, given: Tensor, format: Format) -> Tensor:
+    element, (low, high) = ELEMENTS[format.element], code_range(format)
     if given.dtype not in _INTEGERS:
         raise TypeError(f"{name} has dtype {given.dtype}. It must hold integers from {low} to {high}.")
-    if given.numel() and not given.is_meta and not (given.dtype == element.dtype == torch.int8):
+    if given.numel() and _has_values(given) and not (given.dtype == element.dtype == torch.int8):
         least, most = map(int, given.aminmax())
         if least < low or most > high:
             hint = "Add 8 to signed ones." if element.bits == 4 else "Subtract 128 from unsigned ones."
@@ -165,7 +178,7 @@ def _zero_points(given: Tensor | None, format: Format, scales: Tensor) -> Tensor
     if format.zero_point == "none":
         raise ValueError(f"zero_points was given, and {format} has none. Pass a Format that says which kind they are.")
     if format.zero_point == "int":
-        given = _integers("zero_points", given, format)
+        given = integers("zero_points", given, format)
     elif given.dtype not in FLOATS or scales.dtype not in (given.dtype, torch.float32):
         raise TypeError(f"zero_points has dtype {given.dtype}. Float ones have the scales' dtype, {scales.dtype}.")
     return _per_block("zero_points", given.detach().to(zero_point_dtype(format, scales.dtype)), tuple(scales.shape))
@@ -192,7 +205,7 @@ def _order(g_idx: Tensor, format: Format, shape: tuple[int, ...]) -> Tensor | No
         raise ValueError(f"g_idx is {list(g_idx.shape)}. It must name a group for each of {shape[-1]} columns.")
     groups, order = g_idx.long().sort(stable=True)
     size = block_shape(format, shape)[1]
-    if not g_idx.is_meta:
+    if _has_values(g_idx):
         if not torch.equal(groups, (torch.arange(shape[-1], device=g_idx.device) // size).expand_as(groups)):
             raise ValueError(f"g_idx must count groups from 0, and give each {size} columns. The last may have fewer.")
         if torch.equal(groups, g_idx.long()):

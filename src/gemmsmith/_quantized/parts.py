@@ -124,8 +124,8 @@ def in_order(parts: Parts, woven: bool) -> Parts:
         return parts
     runs = unpacked(parts.codes).unflatten(-1, (parts.codes.shape[-1] // (RUN // 2), RUN))
     # Elements are in the order (j, q, h), and woven nibbles in the order (q, h, j).
-    runs = runs.unflatten(-1, (4, 8) if woven else (8, 4)).mT
-    return parts._replace(codes=packed(runs.flatten(-3)), woven=woven)
+    runs = runs.unflatten(-1, (4, 8) if woven else (8, 4)).mT.flatten(-3)
+    return parts._replace(codes=packed(runs), woven=woven)
 
 
 def loosened(parts: Parts) -> Parts:

@@ -89,11 +89,10 @@ class QuantizedTensor(Tensor):
             packed: 4-bit codes lie two to a byte, the even one low. The default is True for uint8 and float4_e2m1fn_x2.
             blocked_scales: the scales lie in the swizzled tiles of 128 by 4 that Blackwell's tensor cores read.
         """
-        format = as_format(format)
-        parts = outside.adopt(codes, scales, format, zero_points, outer_scale, g_idx, shape, packed, blocked_scales)
-        if dtype is None:
-            dtype = scales.dtype if scales.dtype.itemsize == 2 else torch.bfloat16
-        return wrap(parts, checked_dtype(dtype))
+        if torch.compiler.is_dynamo_compiling():
+            _allow_in_graph()
+        rest = zero_points, outer_scale, g_idx, shape, packed, blocked_scales
+        return _adopted(dtype, codes, scales, as_format(format)._text, *rest)
 
     @property
     def format(self) -> Format:
@@ -168,6 +167,23 @@ class QuantizedTensor(Tensor):
 
     def tolist(self) -> Any:
         return values(self, self.dtype).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        """A copy of the values."""
+        return self.dequantize().numpy(force=force)
+
+    # PyTorch's own versions of these three would reach for the values' memory, and there is none.
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        raise BufferError("A QuantizedTensor has no values in memory for DLPack to share. Dequantize it first.")
+
+    def share_memory_(self) -> QuantizedTensor:
+        for tensor in self._parts.tensors.values():
+            tensor.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return all(tensor.is_shared() for tensor in self._parts.tensors.values())
 
     @property
     def data(self) -> Tensor:
@@ -295,6 +311,19 @@ def wrap(
     made: QuantizedTensor = _torch.wrapper(QuantizedTensor, shape, strides, dtype=dtype, device=parts.codes.device)
     made._parts, made._transposed = parts, transposed
     return made
+
+
+def _adopted(dtype: torch.dtype | None, codes: Tensor, scales: Tensor, format: str, *rest: Any) -> QuantizedTensor:
+    parts = outside.adopt(codes, scales, parsed(format), *rest)
+    if dtype is None:
+        dtype = scales.dtype if scales.dtype.itemsize == 2 else torch.bfloat16
+    return wrap(parts, checked_dtype(dtype))
+
+
+@_torch.runs_while_compiling
+def _allow_in_graph() -> None:
+    """Dynamo cannot trace `wrap`. To say so on import would import Dynamo, which takes a second."""
+    torch.compiler.allow_in_graph(_adopted)
 
 
 def retyped(q: QuantizedTensor, dtype: torch.dtype) -> QuantizedTensor:
