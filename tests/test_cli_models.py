@@ -57,7 +57,7 @@ def test_quantize_saves_a_model_and_measures_transformers_own_loss(source, tmp_p
         (["--context", "1"], "2 or more"),
         (["--skip", "nothing"], "matches no layer"),
         (["--skip", "*"], "no layer is left"),
-        (["--activations", "nvfp4"], "cannot hold nvfp4 activations"),
+        (["--activations", "nvfp4"], "--activations: the compressed-tensors layout cannot hold nvfp4 activations"),
     ],
 )
 def test_quantize_says_what_is_wrong_and_leaves_nothing(arguments, message, source, tmp_path, capsys):

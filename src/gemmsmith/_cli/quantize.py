@@ -17,10 +17,11 @@ import gemmsmith as gs
 from gemmsmith._cli import options
 from gemmsmith._cli.errors import UsageError
 from gemmsmith._formats import NAMED
-from gemmsmith._models import save
+from gemmsmith._models import layout, save
 from gemmsmith._models.choice import Filter, choose
 from gemmsmith._models.extra import import_transformers
 from gemmsmith._models.folder import replacing
+from gemmsmith._models.layers import Activations
 from gemmsmith._models.quantize import quantize_layers
 from gemmsmith._models.report import in_units
 
@@ -46,6 +47,11 @@ def run(args: argparse.Namespace) -> int:
     device = options.device(args.device)
     if min(args.tokens, args.context) < 2:
         raise UsageError("--tokens and --context must be 2 or more")
+    if args.activations:
+        try:
+            layout.input_arguments(Activations(args.activations), depth=0)  # which any group divides
+        except layout.Unholdable as error:
+            raise UsageError(f"--activations: the compressed-tensors layout cannot hold {error}") from None
     out = args.out.expanduser()
     if out.exists() and not out.is_dir():
         raise UsageError(f"{args.out} is a file, and OUT must be a folder")

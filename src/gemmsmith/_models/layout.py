@@ -37,7 +37,7 @@ def scheme(q: QuantizedTensor, activations: Activations | None) -> dict[str, Any
         weights["actorder"] = "group"
     if q.outer_scale is not None and (q.outer_scale != q.outer_scale[0]).any():
         raise Unholdable("an outer scale for each row")
-    inputs = None if activations is None else _inputs(activations, depth)
+    inputs = None if activations is None else input_arguments(activations, depth)
     return {"format": _layout(format, activations), "weights": weights, "input_activations": inputs}
 
 
@@ -120,7 +120,7 @@ def _arguments(format: Format, depth: int, for_rows: str) -> dict[str, Any]:
     return made | {"strategy": "tensor_group" if format == "nvfp4" else "group", "group_size": across}
 
 
-def _inputs(activations: Activations, depth: int) -> dict[str, Any]:
+def input_arguments(activations: Activations, depth: int) -> dict[str, Any]:
     format, scale = as_format(activations.format), activations.scale
     if format.block[0] != 1 and format.block != (-1, -1):
         raise Unholdable(f"activations in {format}")
