@@ -172,6 +172,13 @@ def test_a_name_beats_a_pattern_which_beats_a_class_and_any_layer_may_be_dense(t
     assert len(assert_holds(load(made.save(tmp_path)), made)) == 6
 
 
+def test_ignore_speaks_of_the_names_in_the_files(tmp_path):
+    made = checkpoint(SCHEMES["ct-int4"], "mixtral")
+    made.config["quantization_config"]["ignore"].append("re:.*gate")
+
+    assert len(assert_holds(load(made.save(tmp_path)), made)) == 6
+
+
 @pytest.mark.parametrize("stored", ["neither", "same", "other"])
 def test_a_tied_head_shares_the_embedding_unless_it_has_values_of_its_own(stored, tmp_path):
     made = checkpoint(SCHEMES["awq"], tie_word_embeddings=True)
@@ -330,6 +337,16 @@ def settings(**changes):
     return lambda made: made.config["quantization_config"].update(changes)
 
 
+def inputs(**changes):
+    """Has them quantized as the weights are."""
+
+    def change(made):
+        group = made.config["quantization_config"]["config_groups"]["group_0"]
+        group["input_activations"] = group["weights"] | changes
+
+    return change
+
+
 def config(**changes):
     return lambda made: made.config.update(changes)
 
@@ -377,6 +394,7 @@ def renamed(old, new):
         ("fp8", tensor(f"{EXPERTS}.0.up_proj.weight_scale_inv", torch.full((2, 1), torch.nan)), "scale_inv holds NaN"),
         ("modelopt-fp8", settings(quant_algo="W4A8_AWQ"), "quant_algo"),
         ("ct-nvfp4", tensor(f"{EXPERTS}.0.up_proj.weight_global_scale", torch.zeros(1)), "global_scale is 0.0"),
+        ("ct-nvfp4", inputs(dynamic="local"), "input_global_scale is missing"),
         ("ct-int4", settings(transform_config={"config_groups": {"u": {}}}), "transform_config"),
         ("ct-int4", settings(sparsity_config={"format": "sparse-24-bitmask"}), "sparsity_config.format"),
         ("ct-int4", settings(format="marlin-24"), 'format is "marlin-24"'),
@@ -434,7 +452,7 @@ def test_a_hub_name_is_read_from_a_cache_of_links_and_none_of_its_code_runs(tmp_
     model = load("someone/model")
 
     assert_holds(model, made)
-    assert model.config._attn_implementation == "sdpa"
+    assert (model.config._attn_implementation, model.name_or_path) == ("sdpa", "someone/model")
     with pytest.raises(gs.CheckpointError, match="no such folder"):
         load(tmp_path / "absent")
 

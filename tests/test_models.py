@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from tiny_models import dequantized, error, tiny, tokens
+from tiny_models import SIZES, dequantized, error, tiny, tokens
 from torch import nn
 
 import gemmsmith as gs
@@ -50,7 +50,7 @@ def test_a_layer_multiplies_its_dequantized_operands(weights, activations, shape
     torch.testing.assert_close(layer(x), expected.float())
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3_moe", "mixtral", "gpt_oss"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3_moe", "mixtral", "gpt_oss", "llama4_text", "hunyuan_v1_moe"])
 def test_a_model_generates_what_transformers_does_from_the_dequantized_weights(kind):
     model = tiny(kind)
     original, names = copy.deepcopy(model), list(model.state_dict())
@@ -66,7 +66,7 @@ def test_a_model_generates_what_transformers_does_from_the_dequantized_weights(k
     assert torch.equal(model.generate(tokens(), **options), reference.generate(tokens(), **options))
 
 
-@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss", "llama4_text"])
 def test_experts_that_stay_dense_run_through_moe_and_train(kind):
     model = tiny(kind)
     original = copy.deepcopy(model)
@@ -138,6 +138,22 @@ def test_token_lookup_survives_a_tied_head(takes_head):
     assert torch.equal(model.transformer.wte(tokens()), table[tokens()])
     assert isinstance(model.lm_head.weight, gs.QuantizedTensor) == takes_head
     assert f"{'was' if takes_head else 'stays'} tied to transformer.wte" in str(report)
+
+
+@pytest.mark.parametrize("is_adapted_first", [False, True])
+def test_a_task_head_of_several_layers_stays_dense_and_trains(is_adapted_first):
+    peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    config = transformers.RobertaConfig(**SIZES | {"pad_token_id": 1})
+    model = transformers.RobertaForSequenceClassification(config)
+    lora = peft.LoraConfig(r=4, task_type="SEQ_CLS")
+
+    report = gs.quantize_(model := peft.get_peft_model(model, lora) if is_adapted_first else model)
+
+    assert {row.skipped for row in report if "classifier" in row.name} == {"output head"}
+    assert sum(row.format == "int4" for row in report) == 6
+    model = model if is_adapted_first else peft.get_peft_model(model, lora)
+    model(tokens(), labels=torch.tensor([0, 1])).loss.backward()
+    assert all(p.grad.any() for name, p in model.named_parameters() if "modules_to_save" in name)
 
 
 def test_layers_keep_their_sharing_their_hooks_and_their_own_forward():

@@ -110,7 +110,13 @@ def test_calibrated_nvfp4_activations_read_back(tmp_path):
 @pytest.mark.filterwarnings("error:transformers does not read")
 @pytest.mark.parametrize(
     ("kind", "experts", "others"),
-    [("qwen3_moe", gs.Format("int4", (1, 64)), "int4"), ("mixtral", "fp8", "fp8"), ("mixtral", None, "int8")],
+    [
+        ("qwen3_moe", gs.Format("int4", (1, 64)), "int4"),
+        ("mixtral", "fp8", "fp8"),
+        ("mixtral", None, "int8"),
+        ("llama4_text", "int4", "fp8"),
+        ("llama4_text", None, "int8"),
+    ],
 )
 def test_experts_and_mixed_formats_read_back(kind, experts, others, tmp_path):
     model = tiny(kind)
@@ -123,16 +129,36 @@ def test_experts_and_mixed_formats_read_back(kind, experts, others, tmp_path):
     assert_same_logits(read_by_transformers(tmp_path), model, 1e-5)
 
 
-@pytest.mark.parametrize(("kind", "weights"), [("gpt2", "int4"), ("qwen3_moe", "int4"), ("mixtral", "fp8_128x128")])
+@pytest.mark.parametrize(
+    ("kind", "weights"),
+    [
+        ("gpt2", "int4"),
+        ("qwen3_moe", "int4"),
+        ("mixtral", "fp8_128x128"),
+        ("gpt_oss", "mxfp4"),
+        ("gpt_oss", "fp8_128x128"),
+        ("granitemoe", "int8"),
+    ],
+)
 def test_what_only_we_read_back_comes_with_a_warning(kind, weights, tmp_path):
     with pytest.warns(UserWarning, match="transformers does not read") as caught:
         model = saved(tmp_path, kind, weights)
 
     assert [warning.filename for warning in caught] == [__file__]
     assert_same_logits(gs.from_pretrained(tmp_path, "cpu"), model, 0)
-    if kind == "gpt2":
-        with pytest.raises(ValueError, match="conv1d_layers_need_gemmsmith"):
+    if kind in ("gpt2", "gpt_oss", "granitemoe"):  # whose weights it would leave random
+        with pytest.raises(ValueError, match="need_gemmsmith_to_load"):
             read_by_transformers(tmp_path)
+
+
+def test_settings_for_compiling_do_not_spoil_the_saved_ones_for_generating(tmp_path):
+    model = tiny("llama")
+    model.generation_config.compile_config = pytest.importorskip("transformers").CompileConfig()
+    model.generation_config.eos_token_id = 5
+
+    gs.save_pretrained(model, tmp_path)
+
+    assert gs.from_pretrained(tmp_path, "cpu").generation_config.eos_token_id == 5
 
 
 def test_a_quantized_head_is_saved_apart_from_the_embedding(tmp_path):
@@ -151,7 +177,7 @@ def test_a_quantized_head_is_saved_apart_from_the_embedding(tmp_path):
         ("llama", [gs.Format("int4", (1, 100))], "groups of 100 in rows of 128"),
         ("llama", ["nvfp4", "nvfp4"], "without a calibrated scale"),
         ("llama", ["fp8", "fp8_128x128"], "activations in fp8_128x128"),
-        ("gpt_oss", ["mxfp4"], "experts.gate_up_proj, which this architecture does not store"),
+        ("gpt_oss", [gs.Format("e2m1", (1, 64))], "e2m1"),
     ],
 )
 def test_a_format_that_the_layout_cannot_hold_is_refused_before_writing(kind, formats, message, tmp_path):

@@ -13,6 +13,9 @@ KINDS = {
     "qwen3_moe": SIZES | {"moe_intermediate_size": 128, "num_experts": 4, "num_experts_per_tok": 2},
     "mixtral": SIZES | {"num_local_experts": 4, "num_experts_per_tok": 2},
     "gpt_oss": SIZES | {"num_local_experts": 4, "num_experts_per_tok": 2, "layer_types": ["full_attention"]},
+    "llama4_text": SIZES | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size_mlp": 128},
+    "granitemoe": SIZES | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "hunyuan_v1_moe": SIZES | {"num_experts": 4, "moe_topk": 2},
 }
 
 

@@ -36,7 +36,7 @@ class _Scheme:
     weights: Format
     is_reordered: bool
     activations: Format | None
-    is_static: bool
+    is_static: bool  # of a format with an outer scale, that one alone
 
 
 def reader(settings: Settings) -> Reader:
@@ -56,7 +56,7 @@ def reader(settings: Settings) -> Reader:
         settings.choice("quantization_status", ["compressed", "frozen"], "compressed")  # early releases say frozen
 
     def read(layer: Layer) -> Decode:
-        if _match(layer, ignored):
+        if _match(replace(layer, alias=layer.name), ignored):  # `re:.*gate` does not cover Mixtral's w1
             raise settings.error("ignore", f"covers {layer.name}, which is stored quantized.")
         if (target := _match(layer, list(schemes))) is None:
             raise settings.error("config_groups", f"has no targets that cover {layer.name}, which is stored quantized.")
@@ -104,8 +104,9 @@ def _scheme(group: Settings, top: Settings) -> _Scheme:
     if not group.has("input_activations"):
         return _Scheme(layout, format, is_reordered, None, False)
     inputs = group.section("input_activations")
-    is_static = inputs.values.get("dynamic") != "local" and not inputs.get("dynamic", bool, False)
     activations = _format(inputs, _INPUT_STRATEGIES, None)
+    is_local = inputs.values.get("dynamic") == "local"
+    is_static = has_outer_scale(activations) if is_local else not inputs.get("dynamic", bool, False)
     if activations.scale_dtype is None:
         activations = replace(activations, scale_dtype=torch.float32) if activations.bits == 8 else activations
     if is_static and activations.block != (-1, -1) and not has_outer_scale(activations):

@@ -28,7 +28,7 @@ def load(source: str | os.PathLike[str], device: torch.device) -> Any:
     method, reader = method_of(config)
     with ExitStack() as stack, torch.no_grad():
         tensors = Tensors(folder, stack)
-        model = skeleton.build(config, tensors, skeleton.dtype_of(config, tensors))
+        model = skeleton.build(config, tensors, skeleton.dtype_of(config, tensors), os.path.expanduser(source))
         plan = Plan(model, tensors, method, reader, device)
         if device.type == "cuda" and not torch.cuda.is_available():
             raise RuntimeError('PyTorch sees no GPU. Pass device="cpu" to load the model there.')

@@ -19,7 +19,7 @@ from gemmsmith._checkpoints import experts, floats
 from gemmsmith._checkpoints.files import FLOATS, INTEGERS, Entry, Shape, Tensors
 from gemmsmith._checkpoints.stored import MARKS, Decode, Decoded, Layer, Reader
 from gemmsmith._errors import CheckpointError
-from gemmsmith._models.layers import is_conv1d
+from gemmsmith._models import layers
 
 _EXPERT = re.compile(
     r"(?P<owner>.+)\.(?P<index>\d+)\.(?P<role>gate_proj|up_proj|down_proj|w[123])\.(?P<part>weight|bias)"
@@ -35,9 +35,7 @@ _UNNEEDED = (
 
 def is_transposed(module: Any, attribute: str) -> bool:
     """Whether the model holds this parameter as `[.., K, N]`."""
-    if attribute == "weight":
-        return is_conv1d(module)
-    return attribute.endswith("_proj") and getattr(module, "is_transposed", False)
+    return attribute in layers.weight_names(module) and layers.is_transposed(module)
 
 
 class Plan:

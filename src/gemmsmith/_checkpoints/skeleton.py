@@ -31,8 +31,8 @@ def dtype_of(config: Settings, tensors: Tensors) -> torch.dtype:
     return next((_STORED_DTYPES[entry.dtype] for entry in weights if entry.dtype in _STORED_DTYPES), torch.float32)
 
 
-def build(config: Settings, tensors: Tensors, dtype: torch.dtype) -> Any:
-    """Parameters and buffers are on the meta device."""
+def build(config: Settings, tensors: Tensors, dtype: torch.dtype, source: str) -> Any:
+    """Parameters and buffers are on the meta device. peft notes `source` in an adapter, to find the model again."""
     kind = config.get("model_type", str)
     if kind not in transformers.CONFIG_MAPPING:
         advice = f"transformers {transformers.__version__} has no such model, and no code from a checkpoint is run."
@@ -45,7 +45,7 @@ def build(config: Settings, tensors: Tensors, dtype: torch.dtype) -> Any:
     model_class = _model_class(config, config_class)
     try:
         described = config_class.from_dict(values)
-        described.name_or_path = str(config.file.parent)
+        described.name_or_path = source
         with torch.device("meta"):
             model = model_class._from_config(described, dtype=dtype)
     except ImportError:

@@ -13,8 +13,8 @@ from gemmsmith._models import layers
 from gemmsmith._quantized.tensor import QuantizedTensor
 
 Filter = Callable[[str, nn.Module], bool]
-_TASK_HEADS = ("classifier", "score", "qa_outputs")  # as transformers names them
-_ROUTERS = ("gate", "router", "shared_expert_gate")
+_TASK_HEADS = ("classifier", "pre_classifier", "score", "qa_outputs")  # as transformers names them
+_GATES = ("gate", "shared_expert_gate")
 
 
 class Choice(NamedTuple):
@@ -50,22 +50,27 @@ def parent_of(model: nn.Module, name: str) -> Any:
 
 
 def is_router(model: nn.Module, name: str) -> bool:
-    parent = parent_of(model, name)
-    if any(type(module).__name__.endswith("Router") for module in (parent, model.get_submodule(name))):
-        return True
-    return name.rpartition(".")[2] in _ROUTERS and hasattr(parent, "experts")
+    """A router may be a layer, or hold one."""
+    for each in (name, name.rpartition(".")[0]):
+        word = each.rpartition(".")[2]
+        if word == "router" or type(model.get_submodule(each)).__name__.endswith("Router"):
+            return True
+        if word in _GATES and hasattr(parent_of(model, each), "experts"):
+            return True
+    return False
 
 
 def _role(model: Any, name: str, sharers: tuple[str, ...]) -> str | None:
     """What makes a layer too sensitive to quantize unasked."""
-    words = name.split(".")
-    if hasattr(model, "get_output_embeddings") and (
-        model.get_output_embeddings() is model.get_submodule(name) or name in _TASK_HEADS
-    ):
+    words = name.removesuffix(".base_layer").split(".")
+    if hasattr(model, "get_output_embeddings") and model.get_output_embeddings() is model.get_submodule(name):
+        return "output head"
+    owners = (model.get_submodule(".".join(words[:at])) for at, word in enumerate(words) if word in _TASK_HEADS)
+    if any(hasattr(owner, "get_output_embeddings") for owner in owners):
         return "output head"
     if words[-1] == "lm_head" or any(isinstance(model.get_submodule(other), nn.Embedding) for other in sharers):
         return "output head"
-    if any(word.startswith("lora_") for word in words):
+    if any(word.startswith("lora_") or word == "modules_to_save" for word in words):
         return "adapter"
     return "router" if is_router(model, name) else None
 

@@ -118,6 +118,21 @@ class Experts(Layer):
         return moe(*given, activations=self.activations)
 
 
+class Llama4Experts(Layer):
+    """Its input holds every token once for each expert, as zeros where the router did not choose that one."""
+
+    def forward(self: Any, hidden_states: Tensor) -> Tensor:
+        rows = hidden_states.reshape(self.num_experts, -1, self.hidden_size)
+        experts = torch.arange(self.num_experts, device=rows.device)[:, None]
+        ids = torch.where(rows.any(-1), experts, -1).view(-1, 1)
+        given = rows.flatten(0, 1), ids, rows.new_ones(ids.shape), self.gate_up_proj.mT, self.down_proj.mT
+        return moe(*given, self._gate, activations=self.activations)
+
+    def _gate(self: Any, acc: Tensor) -> Any:
+        gate, up = acc.chunk(2, dim=-1)
+        return self.act_fn(gate) * up
+
+
 def is_conv1d(module: nn.Module) -> bool:
     """GPT-2's linear layer, whose weight is `[K, N]`. No model holds one before transformers is imported."""
     return isinstance(module, getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", ()))
@@ -127,29 +142,36 @@ def is_dense(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) or is_conv1d(module)
 
 
+def is_llama4_experts(module: nn.Module) -> bool:
+    modeling = sys.modules.get("transformers.models.llama4.modeling_llama4")
+    return isinstance(module, getattr(modeling, "Llama4TextExperts", ()))
+
+
 def is_experts(module: nn.Module) -> bool:
-    """Whether it holds stacked experts behind transformers' interface for them."""
-    return all(hasattr(module, name) for name in ("has_gate", "has_bias", "is_transposed", "down_proj"))
+    """Whether it holds stacked experts behind transformers' interface for them, or as Llama 4 does."""
+    interface = "has_gate", "has_bias", "is_transposed", "down_proj"
+    return all(hasattr(module, name) for name in interface) or is_llama4_experts(module)
 
 
 def fits_moe(module: nn.Module) -> bool:
     return is_experts(module) and not getattr(module, "has_post_expert_norm", False)
 
 
-def _is_transposed(module: Any) -> bool:
-    return module.is_transposed if is_experts(module) else is_conv1d(module)
+def is_transposed(module: Any) -> bool:
+    """Whether it holds its weights as `[.., K, N]`."""
+    return getattr(module, "is_transposed", True) if is_experts(module) else is_conv1d(module)
 
 
 def weight_names(module: nn.Module) -> list[str]:
     """A dense layer's one, or the two of stacked experts. Empty for any other module."""
     if is_experts(module):
-        return ["gate_up_proj" if module.has_gate else "up_proj", "down_proj"]
+        return ["gate_up_proj" if getattr(module, "has_gate", True) else "up_proj", "down_proj"]
     return ["weight"] * is_dense(module)
 
 
 def weights_of(module: nn.Module) -> dict[str, Tensor]:
     held = {name: getattr(module, name) for name in weight_names(module)}
-    return {name: weight.mT if _is_transposed(module) else weight for name, weight in held.items()}
+    return {name: weight.mT if is_transposed(module) else weight for name, weight in held.items()}
 
 
 def activations_of(module: nn.Module) -> Activations | None:
@@ -186,7 +208,7 @@ def set_experts(
     if not fits_moe(module):
         raise ValueError(f"{name} is a {type(module).__name__}, not stacked experts that gemmsmith.moe can run.")
     _set_weights(module, name, w_in, w_out)
-    _become(module, Experts)
+    _route(module)
     module.activations = None if activations is None else as_format(activations, "activations")
 
 
@@ -194,7 +216,11 @@ def route_experts(model: nn.Module) -> None:
     """Has all stacked experts run through `moe`, with the weights that they have."""
     for module in model.modules():
         if fits_moe(module) and all(weight.dtype in FLOATS for weight in weights_of(module).values()):
-            _become(module, Experts)
+            _route(module)
+
+
+def _route(module: nn.Module) -> None:
+    _become(module, Llama4Experts if is_llama4_experts(module) else Experts)
 
 
 def _set_weights(module: nn.Module, name: str, *weights: Tensor) -> None:
@@ -203,7 +229,7 @@ def _set_weights(module: nn.Module, name: str, *weights: Tensor) -> None:
         if weight.shape != before.shape:
             raise ValueError(f"{name}.{attribute} is {list(before.shape)}, and was given {list(weight.shape)}.")
     for attribute, weight in zip(old, weights, strict=True):
-        setattr(module, attribute, nn.Parameter(weight.mT if _is_transposed(module) else weight, requires_grad=False))
+        setattr(module, attribute, nn.Parameter(weight.mT if is_transposed(module) else weight, requires_grad=False))
 
 
 def _become(module: Any, kind: Any) -> None:
@@ -217,7 +243,7 @@ def _become(module: Any, kind: Any) -> None:
 
 @functools.cache
 def _subclass(kind: type[Layer], original: type[nn.Module]) -> type[Layer]:
-    prefix = "Fused" if kind is Experts else "Quantized"
+    prefix = "Quantized" if issubclass(kind, Dense) else "Fused"
     return type(prefix + original.__name__, (kind, original), {"bases": (kind, original), "__module__": __name__})
 
 

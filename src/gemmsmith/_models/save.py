@@ -22,7 +22,7 @@ from gemmsmith._models.folder import replacing, write_tensors
 from gemmsmith._quantized.tensor import QuantizedTensor
 
 # compressed-tensors would pass over such layers, which would keep random weights. It refuses a field it does not know.
-_CONV1D = {"conv1d_layers_need_gemmsmith_to_load": True}
+_CONV1D, _PARTED = "conv1d_layers_need_gemmsmith_to_load", "these_experts_need_gemmsmith_to_load"
 
 
 class _Matrix(NamedTuple):
@@ -31,6 +31,7 @@ class _Matrix(NamedTuple):
     weight: QuantizedTensor
     activations: layers.Activations | None
     scheme: dict[str, Any]
+    is_restacked: bool  # transformers dequantizes it as it loads, to stack it with the other experts
 
 
 def save_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
@@ -54,7 +55,7 @@ def prepare(model: Any) -> Callable[[Path], None]:
         )
     state, config = model.state_dict(keep_vars=True), copy.deepcopy(model.config)
     _untie(model, state, config)
-    matrices, ignored, stacked = list[_Matrix](), [], {}
+    matrices, ignored, stacked, parted = list[_Matrix](), [], {}, dict[str, Tensor]()
     for name, module in model.named_modules(remove_duplicate=False):
         if name.endswith(".base_layer"):
             raise ValueError(f"{name} is wrapped by an adapter. Save the adapter with peft, and unload it.")
@@ -72,6 +73,7 @@ def prepare(model: Any) -> Callable[[Path], None]:
             elif layers.is_experts(module):
                 stacked[key] = state.pop(key)
                 ignored.append(rf"re:{re.escape(name)}\.")
+                parted |= _parted(model, name, attribute) if layers.is_llama4_experts(module) else {key: stacked[key]}
             else:
                 ignored += [name, *(each.removesuffix(".weight") for each in _as_in_files(model, {key: weight}))]
         if not weights and hasattr(module, "weight") and is_router(model, name):
@@ -80,8 +82,8 @@ def prepare(model: Any) -> Callable[[Path], None]:
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.is_meta:
             kind = "tensor with no values" if tensor.is_meta else type(tensor).__name__
             raise ValueError(f"{key} cannot be saved: it is a {kind}.")
-    # In a quantized checkpoint, transformers finds dense experts only if they are stacked.
-    dense = _as_in_files(model, state) | stacked if matrices else _as_in_files(model, state | stacked)
+    # In a quantized checkpoint, transformers finds dense experts only if they are stacked, and Llama 4's only if not.
+    dense = _as_in_files(model, state) | parted if matrices else _as_in_files(model, state | stacked)
 
     config.dtype, config.architectures = model.dtype, [type(model).__name__]
     vars(config).pop("quantization_config", None)
@@ -99,7 +101,7 @@ def prepare(model: Any) -> Callable[[Path], None]:
     def write(folder: Path) -> None:
         config.to_json_file(folder / "config.json")
         if model.can_generate():
-            model.generation_config.to_json_file(folder / "generation_config.json")
+            model.generation_config.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
         notes = {f"{m.name}.{k}": v for m in matrices for k, v in layout.reciprocals(m.weight, m.activations).items()}
         write_tensors(folder, itertools.chain(dense.items(), quantized()), notes)
 
@@ -124,18 +126,41 @@ def _as_in_files(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     return dict(revert_weight_conversion(model, state))
 
 
+def _parted(model: Any, name: str, attribute: str) -> dict[str, Tensor]:
+    """Stacked experts as linear layers, named as llmcompressor names them."""
+    module = model.get_submodule(name)
+    roles = ["gate_proj", "up_proj"] if attribute == "gate_up_proj" else [attribute]
+    pieces: dict[str, Tensor] = {}
+    for index, matrix in enumerate(layers.weights_of(module)[attribute]):
+        own = matrix.chunk(len(roles))
+        if not getattr(module, "is_concatenated", True):
+            own = tuple(matrix[place :: len(roles)] for place in range(len(roles)))
+        pieces |= {f"{name}.{index}.{role}.weight": piece for role, piece in zip(roles, own, strict=True)}
+    return _as_in_files(model, pieces)
+
+
+def _is_matrix(key: str, piece: Tensor) -> bool:
+    return isinstance(piece, QuantizedTensor) and piece.ndim == 2 and key.endswith(".weight")
+
+
 def _matrices(model: Any, name: str, attribute: str, weight: QuantizedTensor) -> Iterator[_Matrix]:
     module = model.get_submodule(name)
     activations = layers.activations_of(module)
+    is_restacked = layers.is_experts(module) and not layers.is_llama4_experts(module)
+    pieces = _as_in_files(model, {f"{name}.{attribute}": weight})
+    marks = {_CONV1D: True} if layers.is_conv1d(module) else {}
+    if layers.is_experts(module) and not all(itertools.starmap(_is_matrix, pieces.items())):
+        pieces, marks = _parted(model, name, attribute), {_PARTED: True} if is_restacked else {}
     try:
-        for key, piece in _as_in_files(model, {f"{name}.{attribute}": weight}).items():
-            if not (isinstance(piece, QuantizedTensor) and piece.ndim == 2 and key.endswith(".weight")):
+        for key, piece in pieces.items():
+            if not _is_matrix(key, piece):
                 raise layout.Unholdable(f"{key}, which this architecture does not store as linear layers")
+            assert isinstance(piece, QuantizedTensor)
             layer, scheme = key.removesuffix(".weight"), layout.scheme(piece, activations)
             targets: tuple[str, ...] = name, layer
             if layers.is_experts(module):  # transformers knows the experts' group by a pattern that names them
                 targets = ("re:" + re.sub(r"\d+(?=\\\.\w+$)", r"\\d+", re.escape(layer)) + "$",)
-            yield _Matrix(layer, targets, piece, activations, scheme | (_CONV1D if layers.is_conv1d(module) else {}))
+            yield _Matrix(layer, targets, piece, activations, scheme | marks, is_restacked)
     except layout.Unholdable as error:
         raise ValueError(
             f"{name} cannot be saved: the compressed-tensors layout cannot hold {error}. "
@@ -148,7 +173,7 @@ def _quantization_config(matrices: list[_Matrix], ignored: list[str]) -> dict[st
     for matrix in matrices:
         groups.setdefault(json.dumps(matrix.scheme), {}).update(dict.fromkeys(matrix.targets))
     listed = [{"targets": list(targets), **json.loads(scheme)} for scheme, targets in groups.items()]
-    if len(listed) == 1 and not _CONV1D.keys() & listed[0].keys():
+    if len(listed) == 1 and not {_CONV1D, _PARTED} & listed[0].keys():
         listed[0]["targets"] = ["Linear"]  # which serving engines match, whatever they call their layers
     formats = {group["format"] for group in listed}
     return {
@@ -163,11 +188,13 @@ def _quantization_config(matrices: list[_Matrix], ignored: list[str]) -> dict[st
 def _unreadable(matrix: _Matrix) -> str | None:
     """What the layout holds, and transformers 5.27 with compressed-tensors 0.21 refuses or misreads."""
     weights, format = matrix.scheme["weights"], matrix.weight.format
-    if _CONV1D.keys() & matrix.scheme.keys():
+    if _CONV1D in matrix.scheme:
         return "quantized Conv1D layers"
+    if _PARTED in matrix.scheme:
+        return "this architecture's experts from the compressed-tensors layout"
     if weights["actorder"]:
         return "act-order weights"
-    if not matrix.targets[0].startswith("re:"):
+    if not matrix.is_restacked:
         return None
     if matrix.activations is not None:
         return "experts that quantize their activations"
