@@ -177,15 +177,18 @@ def _argument(parameter, addresses, numbers):
     return made
 
 
-def _guarded(access, spans):
-    """`access` takes pointers first, and then a mask, after the values if it stores."""
+def _guarded(access, spans, halves=()):
+    """`access` takes pointers first, and then a mask, after the values if it stores. `halves` span a joined B."""
+
+    def is_within(span, pointers, mask):
+        touched = pointers[mask]
+        return not touched.size or (span[0] <= touched.min() and touched.max() < span[1])
 
     def checked(builder, pointers, *rest, **options):
-        mask = rest[access.__name__.endswith("store")]
-        touched = pointers.data[np.broadcast_to(mask.data, pointers.data.shape)]
-        assert not touched.size or any(low <= touched.min() and touched.max() < high for low, high in spans), (
-            "out of bounds"
-        )
+        block = pointers.data, np.broadcast_to(rest[access.__name__.endswith("store")].data, pointers.data.shape)
+        assert any(is_within(span, *block) for span in spans) or (
+            halves and all(map(is_within, halves, *(np.split(x, 2, -1) for x in block)))
+        ), "out of bounds"
         handles = [x.clone() if isinstance(x, inner.TensorHandle) else x for x in (pointers, *rest)]  # made writable
         return access(builder, *handles, **options)
 
@@ -195,6 +198,7 @@ def _guarded(access, spans):
 def _run_kernel(source, addresses, numbers, extents):
     entry, builder, cls = _entry(source.code, source.name), inner.interpreter_builder, inner.InterpreterBuilder
     spans = [(address, address + extent) for address, extent in zip(addresses, extents, strict=True)]
+    halves = spans[1:3] if any(parameter.name == "right" for parameter in source.parameters) else ()
     with contextlib.ExitStack() as stack:
         for function in (entry.fn, tl.standard.sum.fn):  # one sees triton.language, and the other its core
             stack.callback(inner._patch_lang(function).restore)
@@ -203,7 +207,7 @@ def _run_kernel(source, addresses, numbers, extents):
             mock.patch.multiple(tl, inline_asm_elementwise=_assembly, device_assert=_assert),
             mock.patch.multiple(cls, cast_impl=_cast, create_fp_to_fp=_cast, create_dot=_dot, create_splat=_splat),
             mock.patch.multiple(cls, binary_op=_binary, create_si_to_fp=_cast),
-            mock.patch.object(cls, "create_masked_load", _guarded(cls.create_masked_load, spans)),
+            mock.patch.object(cls, "create_masked_load", _guarded(cls.create_masked_load, spans, halves)),
             mock.patch.object(cls, "create_masked_store", _guarded(cls.create_masked_store, spans)),
             mock.patch.object(cls, "create_fma", _fma),
             mock.patch.object(inner.ReduceOps, "generic_reduce", _reduce),
@@ -225,6 +229,8 @@ def _extents(choice):
     task, ragged = choice.task, choice.task.problem.ragged
     arranged = operands.arrange(choice.config, task)
     sides = [((*task.batch, x.size, x.k), x.layout) for x in arranged]
+    if second := task.problem.second_half:
+        sides[1:] = [((*task.batch, task.problem.n // 2, task.k), half) for half in (arranged[1].layout, second)]
     if ragged:
         sides += [((ragged.groups,), Layout(ragged.dtype, (1,)))]
         sides += [((task.problem.m,), Layout(torch.int32, (1,)))] * bool(ragged.source_rows)

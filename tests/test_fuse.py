@@ -92,14 +92,65 @@ def randn(*shapes, device="cpu", dtype=torch.float32):
     return [(torch.randn(shape, device=device) / 4).to(dtype) for shape in shapes]
 
 
-def test_the_gate_is_a_capture_of_the_up_product_and_no_weight_is_copied():
+def test_gate_and_up_are_one_product_and_no_weight_is_copied():
     inputs = randn((2, 5, 16), (24, 16), (24, 16), (16, 24))
 
     report = check(mlp, *inputs)
 
-    assert [steps.split(", ")[-1] for steps in fused(report)] == ["mul", "add"]
-    assert "waits for a later kernel" in report
-    assert not re.search("cat|clone|copy", re.sub("'.*'", "", rewritten(mlp, *inputs)[0].code))
+    assert fused(report) == ["joined, neg, exp, add, div, mul", "add"]
+    assert "took 3 of this graph's 3" in report and "10 x 24+24 x 16" in report
+    assert not re.search(r"cat|clone|copy|\.mm", re.sub("'.*'", "", rewritten(mlp, *inputs)[0].code))
+
+
+TWINS = {
+    "results that others need": (lambda x, g, u: ((a := x @ g), (b := x @ u), a.relu() * b), ["joined, relu, mul"]),
+    "the later is the gate": (lambda x, g, u: x @ g - (x @ u).relu(), ["joined, relu, sub"]),
+    "biases": (lambda x, g, u: F.linear(x, g, u[0]).relu() * F.linear(x, u, g[1]), ["joined, bias, relu, mul"]),
+    "a bias that is also captured": (
+        lambda x, g, u: (x @ g - (b := g[0])) * F.linear(x, u, b),
+        ["joined, bias, sub, mul"],
+    ),
+    "one weight twice": (lambda x, g, u: (x @ g).relu() * (x @ g.T), ["joined, relu, mul"]),
+    "three": (lambda x, g, u: (x @ g) * (x @ u) * (x @ u.T), ["joined, mul", "mul"]),
+    "a reduction": (lambda x, g, u: ((x @ g) * (x @ u)).sum(1), ["joined, mul, sum"]),
+    "other inputs": (lambda x, g, u: (x @ g) * (x.T @ u), ["mul"]),
+    "other rows": (lambda x, g, u: (x[:8] @ g) * (x[8:] @ u), ["mul"]),
+    "other widths": (lambda x, g, u: (x @ g[:, :1]) * (x @ u), ["mul"]),
+    "results that never meet": (lambda x, g, u: ((x @ g).relu(), (x @ u).tanh()), ["relu", "tanh"]),
+    "a weight made of the first": (lambda x, g, u: (a := x @ g) * (x @ a.cumsum(0)), ["mul"]),
+    "a capture made of the first": (lambda x, g, u: (a := x @ g) * (x @ u + a.T @ u), ["mm_plus_mm, mul"]),
+    "rows that meet": (lambda x, g, u: (x @ g).T * (x @ u), ["mul"]),
+}
+
+
+@pytest.mark.parametrize("name", TWINS)
+def test_products_are_joined_where_they_share_an_input_and_meet(name):
+    function, regions = TWINS[name]
+
+    assert fused(check(function, *randn((16, 16), (16, 16), (16, 16)))) == regions
+
+
+def test_each_layers_own_cast_of_the_input_counts_as_that_input():
+    def function(x, gate, up):
+        with torch.autocast("cpu"):
+            return F.linear(x, gate).relu() * F.linear(x, up)
+
+    inputs = randn((2, 5, 16), (24, 16), (24, 16))
+    module, report = rewritten(function, *inputs)
+
+    assert fused(report) == ["joined, relu, mul"]
+    assert module.code.count("prims.convert_element_type") == 3
+    assert_near(module(*inputs), function(*(x.double() for x in inputs)), 1e-2)
+
+
+@pytest.mark.parametrize(("card", "is_joined"), [("h100", True), ("a100", True), ("b200", False)])
+def test_gate_and_up_stay_apart_where_joining_costs_the_copy_engine(card, is_joined):
+    with FakeTensorMode():
+        inputs = randn((16384, 1024), (4096, 1024), (4096, 1024), (1024, 4096), dtype=torch.bfloat16)
+
+    report = rewritten(mlp, *inputs, policy=Policy(card))[1]
+
+    assert ("joined, neg" in report, "could not use the copy engine" in report) == (is_joined, not is_joined)
 
 
 def test_rope_keeps_the_strides_that_attention_expects():
@@ -144,6 +195,7 @@ def test_only_the_models_own_casts_round():
 STEPS = {
     "product": lambda x, y: x @ y / 4,
     "add": torch.add,
+    "twins": lambda x, y: (x @ y).tanh() * (x @ y.T),
     "gate": lambda x, y: F.silu(x) * y,
     "transpose": lambda x, y: x.T - y,
     "halves": lambda x, y: torch.cat([x[:, 4:], y[:, :4]], 1),
@@ -170,14 +222,15 @@ def test_any_graph_keeps_its_values(steps, random):
     assert_near(rewritten(function, *inputs)[0](*inputs), function(*(x.double() for x in inputs)))
 
 
-@pytest.mark.parametrize(("rows", "graphed", "regions"), [(16384, False, 3), (8, False, 0), (8, True, 3)])
+@pytest.mark.parametrize(("rows", "graphed", "regions"), [(16384, False, 2), (8, False, 0), (8, True, 2)])
 def test_a_card_fuses_only_what_is_expected_to_gain(rows, graphed, regions):
     with FakeTensorMode():
         inputs = randn((rows, 1024), (4096, 1024), (4096, 1024), (1024, 4096), dtype=torch.bfloat16)
 
     report = rewritten(mlp, *inputs, policy=Policy("h100", graphed=graphed))[1]
 
-    assert (len(fused(report)), report.count("no gain is expected")) == (regions, 3 - regions)
+    assert (len(fused(report)), report.count("\n  left")) == (regions, 0 if regions else 3)
+    assert ("no gain is expected" in report) == (not regions)
 
 
 def test_one_graph_trains_at_every_size():
@@ -191,6 +244,7 @@ def test_one_graph_trains_at_every_size():
 
     forward, backward = map(fused, reports)
     assert (len(forward), len(backward)) == (2, 3)
+    assert forward[0].startswith("joined")
 
 
 def test_the_kernels_compute_a_region(card, values_only):
@@ -247,6 +301,28 @@ def test_inductor_trains_llama_in_bf16(device, dynamic, capsys):
     for ids in (x, x[:2, :11].clone())[: 1 + dynamic]:
         assert_near(step(model, fast, ids), step(exact, exact, ids), 3e-2)
     assert len(fused(capsys.readouterr().out)) >= 5
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("mode", [None, "reduce-overhead"])
+def test_a_gated_layer_trains_under_autocast_as_the_cost_model_decides(device, mode, capsys):
+    rows, hidden, inner = (8192, 1024, 4096) if device.type == "cuda" else (24, 16, 32)
+    shapes = (2, rows, hidden), (inner, hidden), (inner, hidden), (hidden, inner)
+
+    def layer(x, *weights):
+        with torch.autocast(device.type, torch.bfloat16):
+            return mlp(x, *weights)
+
+    options = {**(torch._inductor.list_mode_options(mode) if mode else {}), "report": True}
+    fast = torch.compile(layer, backend="gemmsmith", options=options, fullgraph=True)
+    for _ in range(3):  # a CUDA graph is warmed up, recorded and replayed
+        torch.compiler.cudagraph_mark_step_begin()
+        inputs = [x.requires_grad_() for x in randn(*shapes, device=device)]
+        exact, seed = [x.detach().double().requires_grad_() for x in inputs], torch.randn_like(inputs[0])
+        got, want = fast(*inputs), mlp(*exact)
+        assert_near(got, want, 2e-2)
+        assert_near(torch.autograd.grad(got, inputs, seed), torch.autograd.grad(want, exact, seed.double()), 2e-2)
+    assert "joined" in capsys.readouterr().out
 
 
 def test_inductor_runs_the_op_and_reports_each_time(device, capsys):

@@ -29,6 +29,7 @@ from gemmsmith._quantized.tensor import QuantizedTensor, retyped
 from gemmsmith._request import (
     FLOATS,
     GROUPED,
+    JOINED,
     MATMUL,
     NO_OUT,
     Options,
@@ -303,6 +304,8 @@ def needs_gradient(checked: Request, found: Trace | None) -> bool:
     needed = is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     if needed and any(out is not None for out in checked.outs):
         raise ValueError(NO_OUT)
+    if needed and checked.signature is JOINED:
+        raise NotImplementedError("A joined product has no gradient.")
     return needed
 
 

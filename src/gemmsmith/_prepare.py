@@ -57,6 +57,7 @@ class Work(NamedTuple):
     `operands` are (a, b) or (a, b, c, d), and `acc` is `a @ b + c @ d` in node 0's shape. With no operands, no node
     reads node 0: its shape only says how a kernel should see the values, as rows of its last axis. A grouped product
     has (a, b, offsets) or (a, b, offsets, sources): see `Ragged`. Quantized ones are lowered first: see `Coding`.
+    A joined one has (a, left, right), which are the halves of the columns of `b`.
     """
 
     program: Program
@@ -199,6 +200,8 @@ def _hopper_obstacle(problem: Problem, target: Target) -> str | None:
         return "the Hopper kernels cut only sums of 16-bit operands into groups"
     if problem.ragged and problem.ragged.axis == "depth" and problem.pairs[0].k > MAX_HOPPER_RAGGED_DEPTH:
         return f"the Hopper kernels cut up to {MAX_HOPPER_RAGGED_DEPTH} terms into groups"
+    if problem.second_half and problem.n == 2:
+        return "the Hopper kernels load two columns that meet from one tensor"
     return _size_obstacle(problem)
 
 

@@ -85,6 +85,7 @@ class Problem:
     ragged: Ragged | None = None
     codings: Codings = UNCODED
     scales: tuple[Layout, ...] = ()  # and zero points, as `Coding` orders them. Each has a stride between groups
+    second_half: Layout | None = None  # of the columns of `b`, where they lie in a third operand
 
     @property
     def has_ragged_rows(self) -> bool:
@@ -93,7 +94,8 @@ class Problem:
     @property
     def operands(self) -> int:
         """How many there are. They come first among a kernel's tensors."""
-        return 2 * len(self.pairs) + (1 + bool(self.ragged.source_rows) if self.ragged else 0) + len(self.scales)
+        others = 1 + bool(self.ragged.source_rows) if self.ragged else bool(self.second_half)
+        return 2 * len(self.pairs) + others + len(self.scales)
 
     @property
     def batches(self) -> int:
@@ -116,6 +118,9 @@ class Problem:
             return replace(Problem.of(operands[:count]), codings=codings, scales=tuple(scales))
         if is_grouped(operands):
             return _grouped(*operands)
+        if is_joined(operands):
+            first, second = (Problem.of((operands[0], half)) for half in operands[1:])
+            return replace(first, n=2 * first.n, second_half=second.pairs[0].b)
         batch = broadcast(*(operand.shape[:-2] for operand in operands))
         assert batch is not None
         m, n = operands[0].shape[-2], operands[1].shape[-1]
@@ -145,6 +150,11 @@ class Problem:
 def is_grouped(operands: Sequence[torch.Tensor]) -> bool:
     """Whether two matrices are followed by offsets."""
     return len(operands) > 2 and operands[2].ndim == 1
+
+
+def is_joined(operands: Sequence[torch.Tensor]) -> bool:
+    """Whether `a` is followed by the two halves of the columns of `b`. Scales must have been left out."""
+    return len(operands) == 3 and operands[2].ndim == 2
 
 
 def _grouped(a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor, sources: torch.Tensor | None = None) -> Problem:

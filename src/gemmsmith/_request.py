@@ -34,6 +34,8 @@ MATMUL = Signature("matmul", ("a", "b"), False)
 MM_PLUS_MM = Signature("mm_plus_mm", ("a", "b", "c", "d"), False)
 LINEAR = Signature("linear", ("x", "weight"), True)
 LISTED = Signature("grouped_matmul", ("a", "b"), False)  # one member of a list
+# `a @ cat([left, right], 1)`, for the compile back end. It has no gradient.
+JOINED = Signature("joined", ("a", "left", "right"), False)
 GROUPED = Signature("grouped_matmul", ("a", "b", "offsets"), False, grouped=True)
 
 
@@ -90,7 +92,10 @@ def request(
         raise TypeError(f"epilogue must be a function or None, not {_kind(epilogue)}.{hint}")
     if epilogue is None and args:
         raise TypeError(f"{len(args)} arguments were given for the epilogue, but epilogue is None.")
-    shape = _grouped_shape(*operands) if signature.grouped else _shape(signature, operands)
+    if signature is JOINED:
+        shape = _joined_shape(*operands)
+    else:
+        shape = _grouped_shape(*operands) if signature.grouped else _shape(signature, operands)
     if any(isinstance(arg, PerGroup) for arg in args):
         raise TypeError("per_group is for grouped_matmul with ragged rows, where a is [T, K] and b is [G, K, N].")
     dtype = _acc_dtype(operands[0].dtype, options.out_dtype)
@@ -130,6 +135,15 @@ def _shape(signature: Signature, operands: Sequence[Tensor]) -> tuple[int, ...]:
     if (batch := broadcast(*(side.shape[:-2] for side in sides))) is None:
         raise fault("their batch axes do not broadcast")
     return (*batch, *results[0][0], *results[0][1])
+
+
+def _joined_shape(a: Tensor, left: Tensor, right: Tensor) -> tuple[int, ...]:
+    if any(isinstance(x, QuantizedTensor) for x in (a, left, right)):
+        raise TypeError("The operands of a joined product cannot be quantized.")
+    if left.ndim != 2 or left.shape != right.shape:
+        raise ValueError(f"left is {list(left.shape)} and right is {list(right.shape)}: they must be matrices alike.")
+    *rows, half = _shape(MATMUL, (a, left))
+    return (*rows, 2 * half)
 
 
 def _grouped_shape(a: Tensor, b: Tensor, offsets: Any) -> tuple[int, ...]:

@@ -23,7 +23,7 @@ from gemmsmith._lowering.feeding import feeder
 from gemmsmith._lowering.routes import Route
 from gemmsmith._overlap import copy_alike, overlaps
 from gemmsmith._prepare import Prepared, Work, tf32_allowed
-from gemmsmith._problem import ALIGNMENT, is_grouped
+from gemmsmith._problem import ALIGNMENT, is_grouped, is_joined
 from gemmsmith._tables import lookup, scope
 from gemmsmith._tables.lookup import Selection
 from gemmsmith._target import Target
@@ -137,6 +137,8 @@ class TorchRunner:
             multiply = functools.partial(reference.product, batch_invariant=self.invariant)
             if is_grouped(operands):
                 first, others = grouped.product(multiply, *operands), list[Tensor]()
+            elif is_joined(operands):
+                first, others = torch.cat([multiply(operands[0], half) for half in operands[1:]], -1), []
             else:
                 first, *others = map(multiply, operands[::2], operands[1::2])
             values[0] = sum(others, first).reshape(acc.shape).to(held(acc.dtype))

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from gemmsmith._compile.replay import Json, Replay, decode
-from gemmsmith._request import GROUPED, LINEAR, MATMUL, MM_PLUS_MM, Signature, matrices
+from gemmsmith._request import GROUPED, JOINED, LINEAR, MATMUL, MM_PLUS_MM, Signature, matrices
 
-SIGNATURES = {signature.name: signature for signature in (MATMUL, LINEAR, MM_PLUS_MM, GROUPED)}
+SIGNATURES = {signature.name: signature for signature in (MATMUL, LINEAR, MM_PLUS_MM, GROUPED, JOINED)}
 
 
 class Input(NamedTuple):
@@ -86,6 +86,8 @@ def acc_shape(signature: Signature, operands: Sequence[Tensor]) -> tuple[int, ..
     if signature.grouped:
         a, b, offsets = operands
         return (a.shape[0], b.shape[2]) if b.ndim == 3 else (offsets.shape[0], a.shape[0], b.shape[1])
+    if signature is JOINED:
+        return (*operands[0].shape[:-1], 2 * operands[1].shape[1])
     sides = matrices(signature, operands)
     rows = sides[0].shape[-2:-1] if operands[0].ndim > 1 else ()
     columns = sides[1].shape[-1:] if operands[1].ndim > 1 else ()

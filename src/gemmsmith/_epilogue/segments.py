@@ -120,7 +120,9 @@ def _fit(
             cuts = [{index: cutting.evened(elements, found) for index, found in cut.items()} for cut in cuts]
         return ColumnMap(problem.n, 1), cuts
     misfits = []
-    for columns in cutting.maps((piece for cut in cuts for found in cut.values() for piece in found), problem.n):
+    pieces = (piece for cut in cuts for found in cut.values() for piece in found)
+    # A strip of a tile is loaded from one tensor.
+    for columns in [ColumnMap(problem.n // 2, 2)] if problem.second_half else cutting.maps(pieces, problem.n):
         fitted: list[dict[int, list[Piece]]] = [{} for _ in cuts]
         failed = []
         for cut, done in zip(cuts, fitted, strict=True):

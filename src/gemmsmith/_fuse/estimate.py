@@ -32,6 +32,7 @@ STREAMING = 0.9  # the share of the memory's speed that a kernel of Inductor's g
 LAUNCH = 2.0
 HOST_OURS, HOST_THEIRS = 40.0, 12.0  # for one call, where no CUDA graph hides it
 MARGIN = 0.01  # of the product's time
+DOUBT = 0.03  # of a joined product's time. It moves fewer bytes, so two kernels must be expected to lead it by more
 
 _STEP = "<step>"
 
@@ -64,8 +65,7 @@ class Call(NamedTuple):
     def of(written: Written) -> Call:
         tensors = tuple(map(Described.of, written.tensors))
         sizes = tuple(_dynamo.example(value(node)) for node in written.sizes)
-        has_bias = written.region.product.bias is not None
-        return Call(written.signature, tensors, has_bias, json.dumps(written.graph), sizes)
+        return Call(written.signature, tensors, written.has_bias, json.dumps(written.graph), sizes)
 
     def work(self) -> Work:
         """Each node has the number of its step in place of the user's line."""
@@ -114,8 +114,7 @@ def judge(call: Call, target: Target, tf32: bool) -> Verdict:
 def times(written: Written, verdict: Verdict, target: Target, graphed: bool) -> tuple[float, float]:
     """The microseconds of our kernel, and of what it replaces."""
     region = written.region
-    operands = list(map(Described.of, region.product.operands))
-    products = sum(_cublas(a, b, target) for a, b in zip(operands[::2], operands[1::2], strict=True))
+    products = sum(_cublas(Described.of(a), Described.of(b), target) for a, b in region.product.pairs)
     bandwidth = 1e3 * STREAMING * (target.bytes_per_ns or 3000)
     theirs = products + region.saved_bytes / bandwidth + LAUNCH * region.saves_kernel
     if graphed:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from typing import cast
+from typing import Any, cast
 
 import torch
 
-from gemmsmith._fuse.flow import FULL, RESHAPES, Flow, Kind, Node, have_one_shape, value
+from gemmsmith._fuse.flow import CAST, CLONE, FULL, RESHAPES, Flow, Kind, Node, have_one_shape, value
 from gemmsmith._request import FLOATS
 
 aten = torch.ops.aten
@@ -22,22 +22,32 @@ SLIGHT = 1 / 8  # of acc's bytes: a saving that is within the estimate's error
 
 @dataclass(frozen=True)
 class Product:
-    """One product, or two that are added. `root` holds the result."""
+    """One product, two that are added, or two that are joined side by side. `root` holds the result, or the first."""
 
     nodes: tuple[Node, ...]
     root: Node
+    is_joined: bool = False
+
+    @property
+    def roots(self) -> list[Node]:
+        return list(self.nodes) if self.is_joined else [self.root]
 
     @property
     def last(self) -> Node:
         return self.nodes[-1]
 
     @property
-    def operands(self) -> list[Node]:
-        return [cast(Node, operand) for node in self.nodes for operand in node.args[-2:]]
+    def pairs(self) -> list[tuple[Node, Node]]:
+        return [cast(tuple[Node, Node], node.args[-2:]) for node in self.nodes]
 
     @property
-    def bias(self) -> Node | None:
-        return cast(Node, self.last.args[0]) if self.last.target is aten.addmm.default else None
+    def operands(self) -> list[Node]:
+        lefts, rights = zip(*self.pairs, strict=True)
+        return [lefts[0], *rights] if self.is_joined else [operand for pair in self.pairs for operand in pair]
+
+    @property
+    def biases(self) -> dict[Node, Node]:
+        return {node: cast(Node, node.args[0]) for node in self.nodes if node.target is aten.addmm.default}
 
 
 @dataclass(frozen=True)
@@ -45,13 +55,17 @@ class Region:
     """All lists are in the graph's order, and hold no views."""
 
     product: Product
-    own: list[Node]  # the root, and what is computed from it
+    own: list[Node]  # the roots, and what is computed from them
     inlined: list[Node]  # computed from captures alone, as Inductor would have done in its kernel
     captures: list[Node]
     outputs: list[Node]
     saved_bytes: int  # of the traffic of Inductor's kernels
     added_bytes: int  # to the product's
     saves_kernel: bool
+
+    @property
+    def grown(self) -> list[Node]:
+        return self.own[len(self.product.roots) :]
 
     @property
     def worth(self) -> float:
@@ -93,6 +107,41 @@ def paired(flow: Flow, node: Node) -> Product | None:
     return Product((first, last), total) if is_alike else None
 
 
+def joined(flow: Flow, first: Node) -> Product | None:
+    """This product and a later one of the same input and sizes, whose results meet as a gate's halves do."""
+    readers = (reader for node in flow.members[flow.stage[first]] for reader in flow.readers[node])
+    for stage in sorted({flow.stage[reader] for reader in readers if flow.is_fused(reader)} - {flow.stage[first]}):
+        second = flow.members[stage][0]
+        if {first.target, second.target} - {aten.mm.default, aten.addmm.default}:
+            continue
+        product = Product((first, second), first, is_joined=True)
+        (a, left), (other, right) = product.pairs
+        if obstacle(flow, second) or not have_one_shape(left, right) or not _is_same(flow, a, other):
+            continue
+        # The two take the first's place among the stages, so nothing that they read may depend on it.
+        if not paired(flow, second) and all(flow.stage[x] < flow.stage[first] for x in second.all_input_nodes):
+            return product
+    return None
+
+
+def _is_same(flow: Flow, x: Any, y: Any) -> bool:
+    """Each layer makes its own view of an input, and under autocast its own cast."""
+    if isinstance(x, list | tuple) and isinstance(y, list | tuple):
+        return len(x) == len(y) and all(_is_same(flow, *items) for items in zip(x, y, strict=True))
+    if x is y or not (isinstance(x, Node) and isinstance(y, Node)):
+        return bool(x == y)
+    is_pure = flow.kind[x] in (Kind.VIEW, Kind.NUMBER) or str(x.target) in (CAST, CLONE)
+    return is_pure and (x.target, x.kwargs) == (y.target, y.kwargs) and _is_same(flow, x.args, y.args)
+
+
+def meet(flow: Flow, region: Region) -> bool:
+    """Whether some value of the region is computed from all its roots."""
+    made_of = {root: {root} for root in region.product.roots}
+    for node in region.grown:
+        made_of[node] = {root for source in flow.sources[node] for root in made_of.get(source, ())}
+    return set(region.product.roots) in made_of.values()
+
+
 def unshaped(node: Node) -> Node:
     while str(node.target) in RESHAPES:
         node = node.all_input_nodes[0]
@@ -104,25 +153,27 @@ class Grower:
 
     def __init__(self, flow: Flow, product: Product, taken: Collection[Node], barred: Collection[Node]) -> None:
         self.flow, self.product, self.taken, self.barred = flow, product, taken, barred
-        self.stage = flow.stage[product.root]
+        self.roots, self.stage = product.roots, flow.stage[product.root]
+        self.stages = {flow.stage[root] for root in self.roots}
 
     def best(self) -> Region:
         """Drops one node at a time, with all that follows from it, unless that makes the region worth less."""
-        region = self.region(self.reach(self.flow.members[self.stage]))
+        members = (node for stage in self.stages for node in self.flow.members[stage])
+        region = self.region(self.reach(sorted(members, key=self.flow.place.__getitem__)))
         while True:
             before = region
-            for node in reversed(before.own[1:]):
+            for node in reversed(before.grown):
                 smaller = self.region(self.reach(other for other in region.own if other is not node))
                 region = smaller if smaller.worth >= region.worth else region
             if len(region.own) == len(before.own):
                 break
-        bare = self.region([self.product.root])
+        bare = self.region(self.roots)
         return region if region.worth - bare.worth > SLIGHT * self.flow.bytes[self.product.root] else bare
 
     def reach(self, candidates: Iterable[Node]) -> list[Node]:
         """A source outside the region must be of an earlier stage, so that it cannot depend on the region."""
         flow, root = self.flow, self.product.root
-        own, readable = [root], {root}
+        own, readable = list(self.roots), set(self.roots)
         for node in candidates:
             if (
                 flow.kind[node] in (Kind.POINTWISE, Kind.REDUCTION)
@@ -139,6 +190,7 @@ class Grower:
     def region(self, own: list[Node]) -> Region:
         flow, root, inside = self.flow, self.product.root, set(own)
         outputs = [node for node in own if not inside.issuperset(flow.readers[node])]
+        grown, acc_bytes = own[len(self.roots) :], len(self.roots) * flow.bytes[root]
         inlined, captures = self.inputs(own)
         gone = set(inside)
         for node in reversed(inlined):
@@ -147,25 +199,25 @@ class Grower:
 
         def is_still_read(node: Node) -> bool:
             """By the kernel that Inductor runs after the product."""
-            return any(x not in gone and flow.is_fused(x) and self.stage in flow.due[x] for x in flow.readers[node])
+            return any(x not in gone and flow.is_fused(x) and self.stages & flow.due[x] for x in flow.readers[node])
 
         def size(nodes: Iterable[Node]) -> int:
             return sum(flow.bytes[node] for node in nodes)
 
-        saved = size(node for node in own[1:] if self.is_stored(node))
+        saved = size(node for node in grown if self.is_stored(node))
         saved += size(node for node in captures if self.is_stored(node) and not is_still_read(node))
         saved -= size(node for node in captures if not self.is_stored(node))
         reread = [node for node in outputs if is_still_read(node) or not self.is_stored(node)]
-        if len(self.product.nodes) > 1:
+        if len(self.product.nodes) > len(self.roots):
             saved += flow.bytes[root] * (2 + self.is_stored(root)) - size(reread)
-        elif len(own) > 1:
-            saved += flow.bytes[root] - size(reread)
-        added = size(captures) + size(outputs) - flow.bytes[root]
+        elif grown:
+            saved += acc_bytes - size(reread)
+        added = size(captures) + size(outputs) - acc_bytes
         return Region(self.product, own, inlined, captures, outputs, saved, added, saved > 0 and not reread)
 
     def inputs(self, own: list[Node]) -> tuple[list[Node], list[Node]]:
         """What is inlined, and what is captured."""
-        flow, seen, pending = self.flow, set(own), own[1:]
+        flow, seen, pending = self.flow, set(own), own[len(self.roots) :]
         inlined, captures = list[Node](), list[Node]()
         while pending:
             for source in flow.sources[pending.pop()]:

@@ -15,7 +15,7 @@ from gemmsmith._compile import encode, ops  # noqa: F401 (it defines the op)
 from gemmsmith._compile.replay import Json
 from gemmsmith._fuse.flow import CAST, FMA, FULL, RESHAPES, Flow, Kind, Node, shape, strides, value
 from gemmsmith._fuse.regions import Region, unshaped
-from gemmsmith._request import MATMUL, MM_PLUS_MM, Signature
+from gemmsmith._request import JOINED, MATMUL, MM_PLUS_MM, Signature
 
 aten = torch.ops.aten
 
@@ -23,24 +23,30 @@ aten = torch.ops.aten
 @dataclass(frozen=True)
 class Written:
     region: Region
-    graph: Json  # it takes acc, the captures and the sizes
+    graph: Json  # it takes acc, the captures, the biases of a joined product, and the sizes
     nodes: list[Node]  # for each step, the one that it computes
     sizes: list[Node]
 
     @property
     def signature(self) -> Signature:
-        return MATMUL if len(self.region.product.nodes) == 1 else MM_PLUS_MM
+        product = self.region.product
+        return JOINED if product.is_joined else MATMUL if len(product.nodes) == 1 else MM_PLUS_MM
+
+    @property
+    def has_bias(self) -> bool:
+        """Whether the product adds one itself."""
+        return bool(self.region.product.biases) and not self.region.product.is_joined
 
     @property
     def tensors(self) -> list[Node]:
         product = self.region.product
-        return [*product.operands, *self.region.captures, *([product.bias] if product.bias else [])]
+        return [*product.operands, *self.region.captures, *product.biases.values()]
 
     def recipe(self) -> str:
         fields = {
             "product": self.signature.name,
             "options": encode.argument({}, {}),
-            "bias": self.region.product.bias is not None,
+            "bias": self.has_bias,
             "epilogue": self.graph,
             "autocast": None,
             "sizes": len(self.sizes),
@@ -60,7 +66,7 @@ def write(flow: Flow, region: Region) -> Written:
     def inputs(node: Node) -> list[Node]:
         return [term] if node is product.root else node.all_input_nodes
 
-    computed = {*region.own, *region.inlined} - {product.last}
+    computed = {*region.own, *region.inlined} - {*product.nodes}
     pending, numbers = list(computed), set[Node]()
     while pending:
         for source in inputs(pending.pop()):
@@ -70,7 +76,8 @@ def write(flow: Flow, region: Region) -> Written:
                 computed.add(source)
                 pending.append(source)
     sizes = sorted(numbers, key=flow.place.__getitem__)
-    given = [product.last, *region.captures, *sizes]
+    biases = product.biases if product.is_joined else {}
+    given = [product.last, *region.captures, *biases.values(), *sizes]
     places: dict[Node, Json] = {node: {"value": place} for place, node in enumerate(given)}
     steps: list[Json] = []
     nodes: list[Node] = []
@@ -82,6 +89,10 @@ def write(flow: Flow, region: Region) -> Written:
         nodes.append(node)
         return {"value": len(given) + len(steps) - 1}
 
+    if product.is_joined:
+        places[product.last] = step(product.last, ".unflatten", (product.last, 1, (2, -1)), {})
+        places |= {node: step(node, ".select", (product.last, 1, i), {}) for i, node in enumerate(product.nodes)}
+        places |= {node: step(node, ".add", (node, bias), {}) for node, bias in biases.items()}
     for node in sorted(computed, key=flow.place.__getitem__):
         if node is product.root:
             places[node] = places[term]
@@ -135,7 +146,7 @@ def _order(node: Node) -> list[int] | None:
     return None if long == sorted(long) else order
 
 
-def replace(graph: fx.Graph, written: Written) -> None:
+def substitute(graph: fx.Graph, written: Written) -> None:
     """The region's nodes are left unread, and the op may stand before some of its captures."""
 
     def call(target: Any, *args: Any) -> Node:

@@ -185,7 +185,9 @@ class Call:
         sides = tuple(_blank("operands", one) for one in operands)
         formats, codings = _codes(fields["codes"], sides) if "codes" in fields else ((None, None), UNCODED)
         plain = _unpacked(sides, codings)
-        if not _are_grouped(plain) and (len(plain) not in (0, 2, 4) or any(len(side.shape) < 2 for side in plain)):
+        are_joined = len(sides) == len(plain) == 3 and len(plain[1].shape) == 2 and plain[1][:2] == plain[2][:2]
+        are_dense = (are_joined or len(plain) in (0, 2, 4)) and all(len(side.shape) >= 2 for side in plain)
+        if not (are_dense or _are_grouped(plain)):
             raise document.wrong("operands", operands, "none, two or four matrices, or those of a grouped product")
         numbers = _decoded(document.listed("numbers", fields["numbers"]))
         if not all(isinstance(number, int | float) for number in numbers):

@@ -99,7 +99,8 @@ class Trial:
         matrices, settings = self.call.matrices, self.call.settings
         sides = self.call.operands[: 2 if self.ragged else len(matrices)]
         is_scaled = any(settings.formats)
-        operands = [self._operand(one, place % 2 == 1 and not is_scaled, exact) for place, one in enumerate(sides)]
+        rights = () if is_scaled else (1, len(sides) - 1)
+        operands = [self._operand(one, place in rights, exact) for place, one in enumerate(sides)]
         if self.ragged:
             a, _, offsets, *sources = matrices
             total = sources[0].shape[0] if sources else a.shape[self.ragged.axis == "depth"]

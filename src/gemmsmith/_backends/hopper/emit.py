@@ -110,6 +110,7 @@ def _product_constants(task: Task, config: Config, staging: Staging, workspace: 
         {"A_ITEMSIZE": task.operands.a.itemsize, "PANELS": config.line_bytes[0] // 128},
         {"WGMMA_N": config.wgmma_n, "SLAB_ROWS": slab_rows(config, task.demand)},
         {"TRANSPOSED_AT": staging.transposed_at},
+        {"JOINED": task.problem.second_half is not None},
         *(_scale_constants(task, config) if task.feed.kind != "plain" else ()),
         {"STAGES": config.stages, "STAGE_BYTES": config.stage_bytes, "BARRIERS_AT": staging.barriers_at},
         {"STAGGER": config.stagger, "WORKSPACE": workspace},
@@ -147,6 +148,7 @@ def _shape(task: Task, config: Config, dealt: Schedule) -> tuple[int, ...]:
     batched = sum(bool(stride) << bit for bit, stride in enumerate(strides))
     depths = depth(config, task), depth(config, task, 1)
     band, run = min(config.band, down), operands.b.size // operands.columns.parts if problem.pairs else 0
+    run = 0 if problem.second_half else run  # each half counts its own columns
     ragged = (
         (problem.ragged.groups, operands.a.k, operands.a.itemsize * operands.a.pitch * task.demand.gathers)
         if problem.ragged
@@ -172,8 +174,9 @@ def _operand_maps(task: Task, config: Config) -> list[TensorMap]:
     operands = task.operands
     maps = []
     for tensor, operand in enumerate(operands.sides):
-        box, sharing = boxes(config, task.demand)[tensor % 2], (config.cluster_n, config.cluster_m)[tensor % 2]
-        itemsize, line = operand.itemsize, min(config.line_bytes[tensor % 2], 128) // operand.itemsize
+        side = min(tensor, 1) if task.problem.second_half else tensor % 2
+        box, sharing = boxes(config, task.demand)[side], (config.cluster_n, config.cluster_m)[side]
+        itemsize, line = operand.itemsize, min(config.line_bytes[side], 128) // operand.itemsize
         batch = [
             (size, itemsize * stride) if stride else (1, ALIGNMENT)
             for size, stride in zip(operands.batch[::-1], operand.batch_strides[::-1], strict=True)

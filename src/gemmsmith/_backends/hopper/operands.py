@@ -50,7 +50,7 @@ class Operand:
 
 @dataclass(frozen=True)
 class Operands:
-    sides: tuple[Operand, ...]  # a, b, and then c and d, which are major as they are
+    sides: tuple[Operand, ...]  # a, b, and then c and d or b's second half, which are major as they are
     batch: tuple[int, ...]  # outer, inner
     columns: ColumnMap  # of b, after any copy
     groups: int
@@ -88,6 +88,10 @@ def arrange(problem: Problem, columns: ColumnMap, a_order: bool | None = None, b
         a_order = b_order = True
     columns_of_b = [(pair.b, problem.n, k) for pair, k in zip(problem.pairs, depths, strict=True)]
     lefts = _alike(problem, [(pair.a, rows, pair.k) for pair in problem.pairs], a_order)
+    batch = _padded(problem.batch if len(problem.batch) <= BATCH_AXES else (problem.batches,), 1)
+    if problem.second_half:
+        halves = [(half, groups, depths[0]) for half in (problem.pairs[0].b, problem.second_half)]
+        return Operands((*lefts, *_alike(problem, halves, b_order)), batch, columns, groups)
     rights = _alike(problem, columns_of_b, b_order)
     # A box holds one part only, and starts on a 16-byte boundary.
     if columns.parts == 1 or columns == ColumnMap(1, 2):
@@ -99,9 +103,8 @@ def arrange(problem: Problem, columns: ColumnMap, a_order: bool | None = None, b
     if not loadable:
         rights = [_copied(problem, *matrix, b_order is not False, columns) for matrix in columns_of_b]
         columns = ColumnMap(groups, columns.parts)
-    batch = problem.batch if len(problem.batch) <= BATCH_AXES else (problem.batches,)
     sides = tuple(side for pair in zip(lefts, rights, strict=True) for side in pair)
-    return Operands(sides, _padded(batch, 1), columns, groups)
+    return Operands(sides, batch, columns, groups)
 
 
 def _alike(problem: Problem, matrices: list[tuple[Layout, int, int]], k_major: bool | None) -> list[Operand]:

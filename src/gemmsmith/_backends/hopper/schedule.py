@@ -83,7 +83,8 @@ def _is_streamed(task: Task, operand: Operand) -> bool:
     is_broadcast = any(
         size > 1 and not stride for size, stride in zip(task.operands.batch, operand.batch_strides, strict=True)
     )
-    return not is_broadcast and operand.bytes * task.problem.batches >= READ_ONCE_BYTES
+    halves = 2 if task.problem.second_half and operand is task.operands.b else 1
+    return not is_broadcast and halves * operand.bytes * task.problem.batches >= READ_ONCE_BYTES
 
 
 def needs_workspace(config: Config, task: Task) -> bool:

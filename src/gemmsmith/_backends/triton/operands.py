@@ -42,7 +42,8 @@ class Operand:
 def comes_in_runs(config: Config, task: Task) -> bool:
     """Whether one range of B's columns holds a tile's parts, each in several whole runs."""
     run, parts = task.plan.columns.run, task.plan.columns.parts
-    return parts == task.strips > 1 and run == power_of_two(run) and tile_groups(config, task) % run == 0
+    are_whole = run == power_of_two(run) and tile_groups(config, task) % run == 0
+    return parts == task.strips > 1 and are_whole and not task.problem.second_half
 
 
 def arrange(config: Config, task: Task) -> list[Operand]:
@@ -79,6 +80,8 @@ def _described(
     # The copy engine cannot stop at a group's last term, pick rows, or start a line off a multiple of 16 bytes.
     if ragged and (ragged.axis == "depth" or (place == 0 and (ragged.source_rows or along_k != 1))):
         return None
+    if place and task.problem.second_half:  # a block comes from one tensor
+        return None
     # Each axis: its size, its stride, and how much of it a step takes.
     axes = [(size, across, lines)]
     if dealt:
@@ -108,8 +111,10 @@ def _described(
 def spell(operand: Operand, config: Config, task: Task, parameters: Parameters) -> list[str]:
     """Lines that set `a_tile`, or its like, to what `fetch` takes, for the tile at `batch`, `row` and `group`."""
     name, layout, parts, ragged = operand.name, operand.layout, task.plan.columns.parts, task.problem.ragged
-    *batch, across, along_k = layout.strides
+    batch = list(layout.strides[:-2])
     vector = ALIGNMENT // layout.dtype.itemsize
+    if operand.place and task.problem.second_half:
+        return _joined(operand, task.problem.second_half, parameters)
     run = parameters.integer("run", task.plan.columns.run, 16, 8, 4) if operand.dealt else ""
     if operand.descriptor:
         unit = math.gcd(*batch)
@@ -118,17 +123,40 @@ def spell(operand: Operand, config: Config, task: Task, parameters: Parameters) 
         before, after = ([*outer, *lines], []) if operand.way == "K-major" else (outer, lines)
         return [f"{name}_tile = {parameters.descriptor(name, operand.descriptor)}, {_tuple(before)}, {_tuple(after)}"]
 
-    def stride(stem: str, value: int, count: int) -> str:
-        wide = value * count > LARGEST_INT32
-        return "1" if value == 1 else parameters.integer(f"{name}_{stem}", value, vector, wide=wide)
-
     pointer = Pointer(operand.place, layout.dtype, is_fp8=task.path == "fp8")
     start = parameters.pointer(name, pointer, layout.misalignment)
     start = " + ".join([start, *_batch_digits(task, batch, parameters, vector)])
     lines = numbered(operand, task, parameters)
-    pitch, step = stride("pitch", across, operand.size), stride("step", along_k, operand.k)
+    pitch, step = _strides(name, layout, operand.size, operand.k, parameters)
     start += f" + begin * {step}" if ragged and ragged.axis == "depth" else ""
     return [*lines, f"{name}_tile = {start} + {name}_lines * {pitch}, {name}_exist, {step}"]
+
+
+def _strides(name: str, layout: Layout, size: int, k: int, parameters: Parameters) -> list[str]:
+    """From line to line, and from term to term."""
+    vector = ALIGNMENT // layout.dtype.itemsize
+    return [
+        "1" if value == 1 else parameters.integer(f"{name}_{stem}", value, vector, wide=value * count > LARGEST_INT32)
+        for stem, value, count in zip(("pitch", "step"), layout.strides[-2:], (size, k), strict=True)
+    ]
+
+
+def _joined(operand: Operand, second: Layout, parameters: Parameters) -> list[str]:
+    """Each of a tile's two strips points into its own half of B."""
+    starts, steps, half = [], [], operand.size // 2
+    for place, (name, layout) in enumerate((("left", operand.layout), ("right", second)), 1):
+        pitch, step = _strides(name, layout, half, operand.k, parameters)
+        start = parameters.pointer(name, Pointer(place, layout.dtype), layout.misalignment)
+        starts.append(f"{start} + b_lines * {pitch}")
+        steps.append(step)
+    is_alike = operand.layout.strides[-1] == second.strides[-1]
+    step = steps[0] if is_alike else f"tl.where(b_is_left, {', '.join(steps)})[None, :]"
+    return [
+        "b_lines = group + tl.arange(0, BLOCK_N) % (BLOCK_N // 2)",
+        "b_is_left = tl.arange(0, BLOCK_N) < BLOCK_N // 2",
+        f"b_exist = b_lines < {parameters.integer('part_groups', half, 16, 8, 4)}",
+        f"b_tile = tl.where(b_is_left, {', '.join(starts)}), b_exist, {step}",
+    ]
 
 
 def _first_line(operand: Operand, task: Task) -> str:

@@ -126,6 +126,7 @@ def _is_in_vectors(task: Task) -> bool:
     if task.problem.ragged and task.problem.ragged.axis == "depth":  # a group starts at any term
         return False
     sides = [side for pair in task.problem.pairs for side in ((pair.a, pair.k), operands.stored_b(pair, task))]
+    sides += [(task.problem.second_half, task.k)] if task.problem.second_half else []
     return all(
         side.strides[-1] == 1
         and not side.misalignment

@@ -48,7 +48,7 @@ struct LoadedOperands {
 
   // One tile's requests. With narrow tiles the producer has 100 cycles a stage, so what can be is worked out once.
   struct Loader {
-    const TensorMap* maps;  // for each pair in turn: A's, B's, and one for the last rows of A
+    const TensorMap* maps;  // for each pair in turn: A's, B's, and one for the last rows of A. If JOINED, B's second half
     const Shape& shape;
     Tile tile;
     Terms terms;
@@ -86,7 +86,8 @@ struct LoadedOperands {
       const Side left = pair ? c : a, right = pair ? d : b;
       if (OfB)
         B::boxes([&](int at) { return b_column(shape, tile.group, at); }, SWAPPED ? stage * Depth : k, [&](u32 to, int x, int y) {
-          visit(A::BYTES + to, CLUSTER_M == 2, *right.map, b_policy, x, y, right.inner, right.outer);
+          const int strip = JOINED && to >= B::BYTES / 2;
+          visit(A::BYTES + to, CLUSTER_M == 2, right.map[2 * strip], b_policy, x, y, right.inner, right.outer);
         });
       if (OfA && !GATHERS)
         A::boxes([&](int at) { return tile.row + at; }, k, [&](u32 to, int x, int y) {
