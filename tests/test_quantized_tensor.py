@@ -3,8 +3,10 @@
 import copy
 import io
 import os
+import pickle
 import subprocess
 import sys
+import weakref
 
 import pytest
 import torch
@@ -143,6 +145,25 @@ def test_state_dicts_give_the_same_bits(format, assign, device):
         assert_kept(model.weight, source.weight)
 
 
+@every_format
+def test_pickle_keeps_the_bits_and_a_file_may_hold_the_parts_too(format):
+    q = gs.quantize(uneven(5, 70), format)
+
+    assert_same_parts(pickle.loads(pickle.dumps(q)), q)
+    assert_same_parts(reloaded([q.codes, q.scales, q])[-1], q)
+
+
+@pytest.mark.parametrize("format", ["fp8_tensor", "fp8_128x128", "nvfp4"])
+def test_halves_that_shared_a_scale_load_apart(format):
+    q, other = gs.quantize(uneven(8, 64), format), gs.quantize(uneven(4, 64) * 9, format)
+    first, second = reloaded(q.chunk(2))
+
+    first.copy_(other)
+
+    assert_kept(first, other)
+    assert_kept(second, q[4:])
+
+
 def test_a_file_of_the_first_version_loads():
     q = gs.quantize(uneven(2, 32), "mxfp4")
     restore, (version, saved) = q.__reduce_ex__(2)
@@ -202,7 +223,7 @@ def test_nothing_changes_in_place_but_a_copy_from_its_like():
         *(lambda: torch.neg(before, out=q), lambda: q.copy_(before), lambda: q.copy_(gs.quantize(before, "mxfp4"))),
         *(lambda: q.__setitem__((0, 0, 0), 1.0), lambda: q.__setitem__([0], other[:1]), lambda: q.__setitem__(0, 1.0)),
         *(lambda: q[0, :4].copy_(other[0, :4]), lambda: q[0].copy_(torch.cat([other[0, :4], other[1, :4]]))),
-        lambda: setattr(q, "data", before),
+        *(lambda: setattr(q, "data", before), lambda: q.apply_(abs)),
     ):
         with pytest.raises(RuntimeError, match="QuantizedTensor"):
             change()
@@ -212,6 +233,58 @@ def test_nothing_changes_in_place_but_a_copy_from_its_like():
     assert_kept(q, torch.stack([before[0], other[0].dequantize()]))
     q.data = other[1, :3]
     assert_kept(q, other[1, :3])
+
+
+@pytest.mark.parametrize("through_view", [False, True])
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize("product", [gs.linear, lambda x, q: gs.matmul(x, q.T), lambda x, q: x @ q.mT])
+def test_a_backward_notices_that_the_weight_was_overwritten(product, autocast, through_view, device):
+    q, other = (gs.quantize(uneven(8, 64, device=device), "int4") for _ in range(2))
+    x = uneven(3, 64, device=device).requires_grad_()
+    with torch.inference_mode():
+        view = q.T
+    with torch.autocast(device.type, torch.float16, enabled=autocast):
+        y = product(x, q)
+    (want,) = torch.autograd.grad(y.sum(), x, retain_graph=True)
+
+    view.copy_(other.T) if through_view else q.copy_(other)
+
+    if autocast and y.grad_fn.name() == "MmBackward0":  # PyTorch has saved a copy
+        assert_same(torch.autograd.grad(y.sum(), x)[0], want)
+    else:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            y.sum().backward()
+
+
+def test_a_transpose_follows_its_tensor_and_keeps_nothing_alive():
+    q, other = (gs.quantize(uneven(8, 64), "fp8") for _ in range(2))
+    memory = weakref.ref(q.T.T.codes.untyped_storage())
+
+    q.T.requires_grad_()
+    assert not q.T.requires_grad
+    q.T.data = other.T
+    assert_kept(q.T, q.dequantize().T)
+    q.data = other
+    assert memory() is None
+    assert_kept(copy.deepcopy(q).T, other.dequantize().T)
+
+
+def test_an_axis_that_is_not_there_gets_pytorchs_error():
+    q = gs.quantize(uneven(8, 64), "fp8")
+    for op in (
+        *(lambda t: t.transpose(0, 2), lambda t: t.permute(0, 2), lambda t: t.select(2, 0), lambda t: t.squeeze(2)),
+        *(lambda t: t.split(2, 2), lambda t: t.unbind(2), lambda t: t.unsqueeze(3), lambda t: torch.cat([t, t], -3)),
+    ):
+        with pytest.raises(IndexError, match="Dimension out of range"):
+            op(q)
+
+
+def test_a_compiled_copy_changes_its_target(device, fresh_compiler):
+    q, other = (gs.quantize(uneven(8, 64, device=device), "nvfp4") for _ in range(2))
+
+    torch.compile(lambda target, source: target.copy_(source), backend="aot_eager", fullgraph=True)(q, other)
+
+    assert_same_parts(q, other)
 
 
 @some_formats

@@ -235,6 +235,12 @@ def as_plain_tangent(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def bare_alias(tensor: torch.Tensor) -> torch.Tensor:
+    """As `detach`, for a subclass, but its `__torch_dispatch__` is not asked and the result has no attributes."""
+    with _C._DisableTorchDispatch():
+        return torch.Tensor._make_subclass(type(tensor), tensor)
+
+
 def set_data(tensor: torch.Tensor, other: torch.Tensor) -> None:
     _C.TensorBase.data.__set__(tensor, other)
 

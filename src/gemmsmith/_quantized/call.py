@@ -23,11 +23,10 @@ _keys: Bounded[str] = Bounded()
 
 def quantized(x: Tensor, format: Format, scale: Any, zero_point: Any) -> QuantizedTensor:
     if type(x) is not Tensor or x.layout != torch.strided or x.is_nested:
-        outside.check_plain("x", x)
         if isinstance(x, QuantizedTensor):
             x = x.dequantize()
-        elif outside.is_wrapper(x) and not torch.compiler.is_compiling():
-            raise TypeError(f"x must be a plain tensor, not a {type(x).__name__}. Quantize what it holds.")
+        elif not (isinstance(x, Tensor) and outside.is_wrapper(x) and torch.compiler.is_compiling()):
+            outside.check_plain("x", x)
     if x.dtype not in FLOATS or not x.ndim:
         raise TypeError(
             f"x is {list(x.shape)} of {x.dtype}. It must have an axis, and be bfloat16, float16 or float32."

@@ -14,7 +14,7 @@ from gemmsmith._quantized import parts as stored
 from gemmsmith._quantized import rows
 from gemmsmith._quantized.parts import Parts, arranged, as_bits
 from gemmsmith._quantized.tensor import QuantizedTensor, implements, values, wrap
-from gemmsmith._quantized.views import stored_dim
+from gemmsmith._quantized.views import checked_dim, stored_dim
 
 aten = torch.ops.aten
 
@@ -61,7 +61,7 @@ def _cat(tensors: Sequence[Any], dim: int = 0) -> Any:
     first = tensors[0]
     if not all(isinstance(q, QuantizedTensor) and q.ndim == first.ndim > 1 for q in tensors):
         return NotImplemented
-    dim = range(first.ndim)[dim]
+    dim = checked_dim(dim, first.ndim)
     kinds = [(q.dtype, q.device, q._transposed, q.shape[:dim], q.shape[dim + 1 :]) for q in tensors]
     if any(kind != kinds[0] for kind in kinds) or stored_dim(first, dim) == -1:
         return NotImplemented
@@ -107,7 +107,9 @@ def _copy(target: Any, source: Any, non_blocking: bool = False) -> Any:
     if not isinstance(target, QuantizedTensor):
         return NotImplemented
     if not target._writable:
-        raise RuntimeError("This view of a QuantizedTensor shares scales with the rest, so it cannot be written to.")
+        raise RuntimeError(
+            "This view of a QuantizedTensor shares scales with the rest. Only its clone can be written to."
+        )
     advice = "Quantize the source alike, or replace the tensor, as load_state_dict(..., assign=True) does."
     if not isinstance(source, QuantizedTensor):
         raise RuntimeError(f"A plain tensor cannot be copied into a QuantizedTensor. {advice}")
@@ -126,7 +128,7 @@ def _copy(target: Any, source: Any, non_blocking: bool = False) -> Any:
             what = "an order of its columns" if name == "order" else "an outer scale for each row"
             raise RuntimeError(f"{source!r} has {what}, for which the target has no room. {advice}")
     for name, tensor in own.tensors.items():
-        as_bits(tensor).copy_(as_bits(new[name]), non_blocking)
+        tensor.copy_(new[name], non_blocking)
     return target
 
 

@@ -70,6 +70,7 @@ def traced(recorder: StandIns, x: Tensor, format: Format, scale: convert.Scale, 
         scales=loose.scales,
         zero_points=loose.zero_points,
         outer_scale=loose.outer,
+        g_idx=None,
         dequantize=functools.partial(_dequantized, made.clone(), loose, x),
         _exports=tensors,
     )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from gemmsmith._quantized.parts import Parts
 from gemmsmith._torch import has_own_dispatch
 
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_SIZES = (int, torch.SymInt)
 
 
 def check_plain(name: str, value: object, device: torch.device | None = None) -> None:
@@ -31,6 +33,8 @@ def check_plain(name: str, value: object, device: torch.device | None = None) ->
         raise TypeError(f"{name} must be a tensor, not a value of type {type(value).__name__}.")
     if value.layout != torch.strided or value.is_nested or value.is_quantized:
         raise TypeError(f"{name} must be a plain, dense tensor, not one laid out as {value.layout}.")
+    if is_wrapper(value):
+        raise TypeError(f"{name} must be a plain tensor, not a {type(value).__name__}. Pass the values that it holds.")
     if device is not None and value.device != device:
         raise ValueError(f"{name} is on {value.device}, and must be on {device}.")
 
@@ -75,13 +79,13 @@ def adopt(
 ) -> Parts:
     """See `QuantizedTensor.from_parts`. Without `repack`, parts stay as they lie, which suits a single product."""
     check_plain("codes", codes)
-    if isinstance(outer_scale, int | float):
-        outer_scale = torch.full((), outer_scale, dtype=torch.float32, device=codes.device)
+    if isinstance(outer_scale, float | Real):
+        outer_scale = torch.full((), float(outer_scale), dtype=torch.float32, device=codes.device)
     optional = {"zero_points": zero_points, "outer_scale": outer_scale, "g_idx": g_idx}
     for name, part in {"scales": scales, **{k: v for k, v in optional.items() if v is not None}}.items():
         check_plain(name, part, codes.device)
-    if codes.ndim < 2 or (is_wrapper(codes) and repack):
-        raise ValueError(f"codes must be a plain tensor with two axes or more, and is {list(codes.shape)}.")
+    if codes.ndim < 2:
+        raise ValueError(f"codes must have two axes or more, and is {list(codes.shape)}.")
     codes, shape = _codes(codes.detach(), format, shape, packed)
     sizes = scales_shape(format, shape)
     scales = _scales(scales.detach(), format)
@@ -108,6 +112,8 @@ def _codes(
     if packed and (element.bits == 8 or codes.dtype != torch.uint8):
         raise TypeError(f"Packed codes are 4-bit ones in uint8, not {format.element} in {codes.dtype}.")
     whole = (*codes.shape[:-1], codes.shape[-1] * (2 if packed else 1))
+    if shape is not None and not (isinstance(shape, Sequence) and all(isinstance(n, _SIZES) for n in shape)):
+        raise TypeError(f"shape={shape!r} must be a sequence of integers.")
     shape = whole if shape is None else tuple(shape)
     if shape != whole and not (packed and shape == (*whole[:-1], whole[-1] - 1)):
         how = "two to a byte" if packed else "one to an element"

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gemmsmith._formats import ELEMENTS, Format, has_outer_scale, scales_shape, zero_point_dtype
+from gemmsmith._formats import E4M3, E5M2, E8M0, ELEMENTS, Format, has_outer_scale, scales_shape, zero_point_dtype
 from gemmsmith._problem import ALIGNMENT, contiguous_strides
 
 RUN = 32  # rows of 4-bit codes are padded to runs of this many, which are 16 bytes
@@ -92,6 +92,16 @@ def empty(format: Format, shape: tuple[int, ...], scale_dtype: torch.dtype, devi
 def as_bits(tensor: Tensor) -> Tensor:
     """Many of PyTorch's ops refuse 8-bit floats, though they would only move them."""
     return tensor.view(torch.uint8) if tensor.dtype.itemsize == 1 else tensor
+
+
+def from_bits(parts: Parts) -> Parts:
+    """With codes and scales that are bytes seen as the format's 8-bit floats."""
+
+    def seen(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+        return tensor.view(dtype) if tensor.dtype == torch.uint8 and dtype in (E4M3, E5M2, E8M0) else tensor
+
+    codes = seen(parts.codes, ELEMENTS[parts.format.element].dtype)
+    return parts._replace(codes=codes, scales=seen(parts.scales, parts.format.scale_dtype))
 
 
 def arranged(parts: Parts, device: torch.device | None = None, copy: bool = False) -> Parts:

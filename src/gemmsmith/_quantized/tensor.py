@@ -25,14 +25,14 @@ from gemmsmith._bounded import Bounded
 from gemmsmith._formats import FLOATS, Format, as_format, parsed
 from gemmsmith._problem import contiguous_strides
 from gemmsmith._quantized import convert, outside, shards
-from gemmsmith._quantized.parts import Parts, assembled, layout_key, plain_codes
+from gemmsmith._quantized.parts import Parts, arranged, as_bits, assembled, from_bits, layout_key, plain_codes
 
 Made = TypeVar("Made", bound=Tensor)
 Rule = Callable[..., Any]
 SAVED_VERSION = 1  # of what `torch.save` writes. `restore` must go on reading every earlier one.
 
 _TURNED = " transposed"
-_OWN_ATTRIBUTES = ("_parts", "_transposed", "_writable", "_export", "_key")
+_OWN_ATTRIBUTES = ("_parts", "_transposed", "_writable", "_export", "_key", "_turned")
 # The attribute for each part. A compiled function may read those that the tensor is flattened to.
 _ATTRIBUTES = {
     "codes": "_codes",
@@ -56,6 +56,7 @@ class QuantizedTensor(Tensor):
     _transposed: bool
     _writable = True  # False for a view that shares scales with what it does not show, or holds copies of them
     _export = ""  # see `fused.Export`. Set on what `quantize` returns in a compiled graph
+    _turned: QuantizedTensor | None = None  # what `mT` last returned
 
     __torch_function__ = _torch.no_torch_function
 
@@ -149,9 +150,10 @@ class QuantizedTensor(Tensor):
         """Where nothing needs to see the op, this saves most of its cost: `x @ q.T` sits in decoding loops."""
         if self.requires_grad or self.ndim < 2 or not convert.is_real(self._parts.codes):
             return super().mT
-        made = wrap(self._parts, self.dtype, not self._transposed)
-        made._writable = self._writable
-        made._key = self._key.replace(_TURNED, "") + _TURNED * made._transposed
+        made = self._turned
+        if made is None or made._parts is not self._parts or made.requires_grad or made._transposed == self._transposed:
+            made = self._turned = _alias(self, self.dtype, not self._transposed)
+            made._key = self._key.replace(_TURNED, "") + _TURNED * made._transposed
         return made
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
@@ -172,7 +174,10 @@ class QuantizedTensor(Tensor):
         """A copy of the values."""
         return self.dequantize().numpy(force=force)
 
-    # PyTorch's own versions of these three would reach for the values' memory, and there is none.
+    # PyTorch's own versions of these four would reach for the values' memory, and there is none.
+
+    def apply_(self, callable: Callable[..., Any]) -> Tensor:
+        raise _changed_in_place("apply_")
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         raise BufferError("A QuantizedTensor has no values in memory for DLPack to share. Dequantize it first.")
@@ -197,6 +202,7 @@ class QuantizedTensor(Tensor):
         _torch.set_data(self, other)
         self._parts, self._transposed, self._writable = other._parts, other._transposed, other._writable
         vars(self).pop("_key", None)
+        self._turned = None
 
     def _attributes(self) -> dict[str, Any]:
         """What others have set on it, such as the mark of a parameter."""
@@ -208,11 +214,12 @@ class QuantizedTensor(Tensor):
         return made
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        parts = self._parts
+        # What is loaded can be written to, so it must share no scales with the views that are saved beside it.
+        parts = self._parts if self._writable else arranged(self._parts, copy=True)
         saved = {
             "format": parts.format._text,
             "shape": parts.shape,
-            "tensors": list(parts.tensors.values()),
+            "tensors": [as_bits(t) if t.is_floating_point() else t for t in parts.tensors.values()],  # for `pickle`
             "woven": parts.woven,
             "dtype": self.dtype,
             "transposed": self._transposed,
@@ -280,14 +287,16 @@ class QuantizedTensor(Tensor):
         bound = described.bind(args, kwargs)
         written = [bound[parameter.name] for parameter in described.written]
         if any(isinstance(leaf, QuantizedTensor) for leaf in _torch.leaves(written)):
-            raise RuntimeError(
-                f"{described.name} would change a QuantizedTensor in place. Dequantize it, and quantize the result."
-            )
+            raise _changed_in_place(described.name)
         args, kwargs = _torch.map_only(QuantizedTensor, lambda q: values(q, q.dtype), (args, kwargs))
         return func(*args, **kwargs)
 
 
 QuantizedTensor.__module__ = "gemmsmith"
+
+
+def _changed_in_place(op: str) -> RuntimeError:
+    return RuntimeError(f"{op} would change a QuantizedTensor in place. Dequantize it, and quantize the result.")
 
 
 def implements(*ops: Any) -> Callable[[Rule], Rule]:
@@ -332,9 +341,20 @@ def retyped(q: QuantizedTensor, dtype: torch.dtype) -> QuantizedTensor:
         return q
     if q.requires_grad and torch.is_grad_enabled():
         return straight_through(q, lambda: retyped(q, dtype))
-    made = wrap(q._parts, dtype, q._transposed, q.ndim == 1)
-    if type(q._parts.codes) is Tensor:  # a compiler's stand-ins have no addresses
-        made._key = f"{q._key} as {dtype}"
+    if type(q._parts.codes) is not Tensor:  # a compiler's stand-ins have no addresses
+        return wrap(q._parts, dtype, q._transposed, q.ndim == 1)
+    may_be_saved = torch.is_grad_enabled()
+    made = _alias(q, dtype, q._transposed) if may_be_saved else wrap(q._parts, dtype, q._transposed, q.ndim == 1)
+    made._key = f"{q._key} as {dtype}"
+    return made
+
+
+def _alias(q: QuantizedTensor, dtype: torch.dtype, transposed: bool) -> QuantizedTensor:
+    """It shares the version counter of `q`, so a backward notices a write to either. It holds no reference to `q`."""
+    with torch.inference_mode(q.is_inference()):
+        made = cast(QuantizedTensor, _torch.bare_alias(q))
+        made.data = wrap(q._parts, dtype, transposed, q.ndim == 1)
+    made._writable = q._writable
     return made
 
 
@@ -344,7 +364,7 @@ def restore(version: int, saved: dict[str, Any]) -> Tensor:
         raise ValueError(f"This QuantizedTensor was saved in version {version!r} of its layout. Upgrade gemmsmith.")
     try:
         parts = assembled(parsed(saved["format"]), tuple(saved["shape"]), saved["tensors"], bool(saved["woven"]))
-        outside.check_stored(parts)
+        outside.check_stored(parts := from_bits(parts))
         flat = bool(saved["flat"])
         made = wrap(parts, checked_dtype(saved["dtype"]), bool(saved["transposed"]) and not flat, flat)
         trained = saved["requires_grad"]

@@ -24,9 +24,16 @@ def _view(
     return made
 
 
+def checked_dim(dim: int, count: int) -> int:
+    """Counted from the start. The error is PyTorch's."""
+    if not -count <= dim < count:
+        raise IndexError(f"Dimension out of range (expected to be in range of [{-count}, {count - 1}], but got {dim})")
+    return dim % count
+
+
 def stored_dim(q: QuantizedTensor, dim: int) -> int:
     """The axis of `q._parts` that `dim` shows, counted from the end."""
-    dim = range(-q.ndim, 0)[dim]
+    dim = checked_dim(dim, q.ndim) - q.ndim
     return -3 - dim if q._transposed and dim >= -2 else dim
 
 
@@ -42,7 +49,7 @@ def _t(q: QuantizedTensor) -> Any:
 
 @implements(aten.transpose.int)
 def _transpose(q: QuantizedTensor, first: int, second: int) -> Any:
-    dims = list(range(q.ndim))
+    dims, first, second = list(range(q.ndim)), checked_dim(first, q.ndim), checked_dim(second, q.ndim)
     dims[first], dims[second] = dims[second], dims[first]
     return _permute(q, dims)
 
@@ -50,7 +57,7 @@ def _transpose(q: QuantizedTensor, first: int, second: int) -> Any:
 @implements(aten.permute.default)
 def _permute(q: QuantizedTensor, dims: list[int]) -> Any:
     same = list(range(q.ndim))
-    dims = [same[dim] for dim in dims]
+    dims = [checked_dim(dim, q.ndim) for dim in dims]
     if dims == same:
         return _alias(q)
     return _view(q, q._parts, not q._transposed) if dims == [*same[:-2], *same[:-3:-1]] else NotImplemented
@@ -58,7 +65,7 @@ def _permute(q: QuantizedTensor, dims: list[int]) -> Any:
 
 @implements(aten.slice.Tensor)
 def _slice(q: QuantizedTensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Any:
-    size = q.shape[dim]
+    size = q.size(dim)
     start, end = (min(max(at + size if at < 0 else at, 0), size) for at in (start or 0, size if end is None else end))
     if start == 0 and end == size and step == 1:
         return _alias(q)
@@ -68,7 +75,7 @@ def _slice(q: QuantizedTensor, dim: int = 0, start: int | None = None, end: int 
 
 @implements(aten.split_with_sizes.default)
 def _split_with_sizes(q: QuantizedTensor, sizes: Sequence[int], dim: int = 0) -> Any:
-    if sum(sizes) != q.shape[dim] or any(size < 0 for size in sizes):
+    if sum(sizes) != q.size(dim) or any(size < 0 for size in sizes):
         return NotImplemented
     starts = [sum(sizes[:place]) for place in range(len(sizes))]
     return _all([_slice(q, dim, start, start + size) for start, size in zip(starts, sizes, strict=True)])
@@ -78,7 +85,7 @@ def _split_with_sizes(q: QuantizedTensor, sizes: Sequence[int], dim: int = 0) ->
 def _split(q: QuantizedTensor, size: int, dim: int = 0) -> Any:
     if size <= 0:
         return NotImplemented
-    return _all([_slice(q, dim, start, start + size) for start in range(0, max(q.shape[dim], 1), size)])
+    return _all([_slice(q, dim, start, start + size) for start in range(0, max(q.size(dim), 1), size)])
 
 
 def _all(pieces: list[Any]) -> Any:
@@ -102,7 +109,7 @@ def _select(q: QuantizedTensor, dim: int, index: int) -> Any:
 
 @implements(aten.unbind.int)
 def _unbind(q: QuantizedTensor, dim: int = 0) -> Any:
-    return _all([_select(q, dim, index) for index in range(q.shape[dim])])
+    return _all([_select(q, dim, index) for index in range(q.size(dim))])
 
 
 @implements(aten.view.default, aten._unsafe_view.default)
@@ -127,13 +134,13 @@ def _reshape(q: QuantizedTensor, sizes: Sequence[int]) -> Any:
 
 @implements(aten.unsqueeze.default)
 def _unsqueeze(q: QuantizedTensor, dim: int) -> Any:
-    dim = range(q.ndim + 1)[dim]
+    dim = checked_dim(dim, q.ndim + 1)
     return _reshape(q, (*q.shape[:dim], 1, *q.shape[dim:]))
 
 
 @implements(aten.squeeze.dim)
 def _squeeze(q: QuantizedTensor, dim: int) -> Any:
-    return _select(q, dim, 0) if q.shape[dim] == 1 else _alias(q)
+    return _select(q, dim, 0) if q.size(dim) == 1 else _alias(q)
 
 
 @implements(aten.squeeze.default)
