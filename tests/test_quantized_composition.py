@@ -8,9 +8,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from epilogues import swiglu
+from functorch.compile import make_boxed_func
 from paper import without_compilers
 from quantized_checks import BF16, FP32, act_order, assert_near, check, exact, operand, operands, weight
 from torch import nn
+from torch._dynamo.backends.common import aot_autograd
 
 import gemmsmith as gs
 
@@ -30,8 +32,15 @@ OPERATORS = {
 }
 
 
+def in_one_line_each(graph, inputs):
+    """On a GPU, Inductor writes each node into a comment, where a line break would start a line of code."""
+    assert all(node.format_node().isprintable() for node in graph.graph.nodes)
+    return make_boxed_func(graph)
+
+
 def compiled(function, backend="aot_eager"):
     torch.compiler.reset()
+    backend = aot_autograd(fw_compiler=in_one_line_each) if backend == "aot_eager" else backend
     return torch.compile(function, backend=backend, fullgraph=True, dynamic=True)
 
 

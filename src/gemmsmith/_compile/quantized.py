@@ -1,4 +1,4 @@
-"""Takes quantized operands through an op as their parts. A line before the op's text says how to join them again."""
+"""Takes quantized operands through an op as their parts. A list before the op's text says how to join them again."""
 
 from __future__ import annotations
 
@@ -29,7 +29,8 @@ def apart(text: str, tensors: Sequence[Tensor], sizes: Sequence[Any]) -> tuple[s
             [place, len(own), parts.format._text, parts.woven, FLOATS.index(q.dtype), q._transposed, q.ndim]
         )
         depths.append(parts.shape[-1])
-    return (f"{MARK}{json.dumps(described)}\n{text}", plain, [*sizes, *depths]) if described else (text, tensors, sizes)
+    # No line break may part the two: Inductor copies an op's text into a comment of its generated code.
+    return (f"{MARK}{json.dumps(described)}{text}", plain, [*sizes, *depths]) if described else (text, tensors, sizes)
 
 
 def joined(text: str, tensors: list[Tensor], sizes: list[int], is_fake: bool) -> tuple[str, list[Tensor], list[int]]:
@@ -50,5 +51,5 @@ def joined(text: str, tensors: list[Tensor], sizes: list[int], is_fake: bool) ->
 
 @functools.lru_cache(maxsize=1024)
 def _read(text: str) -> tuple[str, list[list[Any]]]:
-    line, _, rest = text.partition("\n")
-    return rest, json.loads(line.removeprefix(MARK))
+    described, end = json.JSONDecoder().raw_decode(text, len(MARK))
+    return text[end:], described
