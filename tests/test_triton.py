@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 import gemmsmith as gs
 from gemmsmith._backends.triton import compiler, expression
+from gemmsmith._bounded import Bounded
 from gemmsmith._epilogue import scalar
 
 triton = pytest.importorskip("triton")
@@ -336,3 +337,20 @@ def test_hoppers_tensor_cores_never_wait_in_turn(name, monkeypatch, tmp_path):
     code = subprocess.run([triton.knobs.nvidia.nvdisasm.path, path], capture_output=True, text=True, check=True).stdout
     products = re.findall(r"[HI]G?MMA.*", code)
     assert any("gsb0" not in product for product in products)  # it marks those that are waited for
+
+
+def test_a_compile_reads_nothing_that_another_left_in_tritons_cache(monkeypatch, tmp_path):
+    calls, build = [], compiler.build
+    monkeypatch.setattr(compiler, "build", lambda *given: calls.append(given) or build(*given))
+    gs.explain(gs.linear, meta(16, 80), meta(48, 80), torch.tanh, backend="triton", target="l4")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
+    images = []
+
+    for own in ("first", "second"):
+        monkeypatch.setenv("GEMMSMITH_CACHE_DIR", str(tmp_path / own))
+        monkeypatch.setattr(compiler, "_built", Bounded())
+        images.append(build(*calls[0]).image)
+        for path in (tmp_path / "triton").glob("*/*.cubin"):
+            path.write_bytes(b"")
+
+    assert images[0] and images[1] == images[0]

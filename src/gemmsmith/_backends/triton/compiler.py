@@ -10,6 +10,7 @@ import linecache
 import re
 import subprocess
 import tempfile
+import uuid
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -99,7 +100,10 @@ def _compile(source: Source, target: Target, options: dict[str, Any]) -> Binary:
     import triton
     from triton.backends.compiler import GPUTarget
 
-    kernel = triton.compile(specialised(source), GPUTarget(*_architecture(target)), options)
+    # Triton reads its results back from its cache. Under a new key, no other process can replace them meanwhile.
+    unique = specialised(source)
+    unique.hash = functools.partial(str, uuid.uuid4())
+    kernel = triton.compile(unique, GPUTarget(*_architecture(target)), options)
     if target.capability:
         extension, (registers, spill_bytes) = "cubin", _nvidia_usage(kernel)
     else:
