@@ -1,6 +1,7 @@
 """Quantized products under PyTorch's own operators and `torch.compile`, and in a layer of experts."""
 
 import contextlib
+import warnings
 
 import experts
 import grouped_checks
@@ -245,3 +246,51 @@ def test_explain_shows_where_a_layer_quantizes(plain):
     assert [kernel.stage for kernel in trained.kernels if "widen" in kernel.name] == ["backward"] * 2
     with pytest.raises(ValueError, match="activations='fp9' is not known"):
         gs.moe(**given, activations="fp9")
+
+
+CAPTURING = {
+    "itself": lambda acc, q: acc * q,
+    "dequantized": lambda acc, q: acc * q.dequantize(),
+    "wider": lambda acc, q: acc * q.dequantize(torch.float32),
+    "views and parts": lambda acc, q: acc * q[:1] + q.T.T * q.scales,
+    "returned": lambda acc, q: (acc * q, q)[1],
+}
+
+
+@pytest.mark.filterwarnings("ignore::gemmsmith.RetraceWarning")
+@pytest.mark.parametrize("is_compiled", [False, True])
+@pytest.mark.parametrize("name", CAPTURING)
+@pytest.mark.thorough(is_compiled=[True], name=["itself", "wider", "views and parts"])
+def test_an_epilogue_may_capture_a_quantized_tensor(name, is_compiled, device):
+    def function(x, residual):
+        return gs.linear(x, w, CAPTURING[name], gs.quantize(residual, "int8"))
+
+    torch.compiler.reset()
+    run = torch.compile(function, backend="aot_eager", fullgraph=True) if is_compiled else function
+    w = torch.randn(48, 32, device=device).bfloat16()
+    for _ in range(2):
+        leaves = [torch.randn(5, width, device=device).bfloat16().requires_grad_() for width in (32, 48)]
+        with warnings.catch_warnings():
+            if is_compiled and name in ("wider", "returned"):
+                warnings.simplefilter("ignore", gs.FusionWarning)
+            got = run(*leaves)
+        acc, q = leaves[0].double() @ w.double().T, gs.quantize(leaves[1], "int8")
+        want = CAPTURING[name](acc, q)
+        gradients = (torch.autograd.grad(y.sum(), leaves, materialize_grads=True) for y in (got, want))
+
+        assert got.dtype == CAPTURING[name](acc.bfloat16(), q).dtype
+        for ours, theirs in [(got, want), *zip(*gradients, strict=True)]:
+            assert (ours.double() - theirs.double()).norm() <= 0.01 * theirs.double().norm()
+
+
+def test_a_quantized_capture_fuses_and_is_never_written_or_dequantized_twice(device):
+    x, w = (torch.randn(rows, 32, device=device).bfloat16() for rows in (5, 48))
+    q = gs.quantize(torch.randn(5, 48, device=device).bfloat16(), "int4")
+
+    with pytest.warns(gs.RetraceWarning, match="QuantizedTensor"):
+        assert torch.equal(gs.linear(x, w, lambda acc: acc + q), gs.linear(x, w, torch.add, q.dequantize()))
+    assert gs.explain(gs.linear, x, w, torch.add, q, target="h100").unfused == []
+    with pytest.raises(gs.EpilogueError, match="writes to a tensor that it captured"):
+        gs.linear(x, w, lambda acc: q.add_(acc))
+    with pytest.raises(gs.EpilogueError, match="gives its values already"):
+        gs.linear(x, w, lambda acc: acc + q[:1].dequantize())

@@ -341,7 +341,7 @@ def test_out_may_not_overlap_codes_or_scales(plain):
         gs.grouped_matmul([x], [w.T], out=[x.scales], out_dtype=FP32)
 
 
-def test_operands_must_agree_in_dtype_and_only_they_may_be_quantized(plain):
+def test_operands_must_agree_in_dtype_and_a_bias_must_be_plain(plain):
     x, w = operands(plain, (None, "int8"), 8, 16, 32)
 
     with pytest.raises(TypeError, match=r"x has dtype torch\.float16 and weight has torch\.bfloat16"):

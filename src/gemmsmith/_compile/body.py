@@ -14,6 +14,7 @@ from gemmsmith._call import autocast
 from gemmsmith._compile import encode
 from gemmsmith._compile.recipe import SIGNATURES, acc_shape
 from gemmsmith._compile.replay import Json
+from gemmsmith._epilogue.lines import line_at
 from gemmsmith._quantized.tensor import QuantizedTensor
 from gemmsmith._request import Request, request
 from gemmsmith._torch import has_own_dispatch, is_distributed
@@ -100,12 +101,25 @@ def read(module: fx.GraphModule, inputs: Sequence[Any]) -> Body:
     graph, unwritable = None, None
     try:
         graph = encode.graph(module, [acc, *(nodes[place] for place in (*tensors, *sizes, *floats))])
+        _widen_captures(graph, [1 + at for at, place in enumerate(tensors) if type(inputs[place]) is QuantizedTensor])
     except encode.Unwritable as error:
-        unwritable = error.with_traceback(None)
+        graph, unwritable = None, error.with_traceback(None)
     else:
         _drop_copies(graph, 1 + len(tensors) + len(sizes) + len(floats))
     product = name, tuple(map(nodes.index, operands)), bias and nodes.index(bias), options
     return Body(*product, tuple(tensors), tuple(sizes), tuple(floats), graph, unwritable)
+
+
+def _widen_captures(graph: Json, quantized: list[int]) -> None:
+    """The op is given the values of `quantized` captures, so to dequantize one is to copy it."""
+    for step in graph["steps"] if quantized else ():
+        name, args, kwargs, line = step
+        if name == ".dequantize":
+            if kwargs or len(args) > 1 or args[0]["value"] not in quantized:
+                raise encode.Unwritable("dequantize", line and line_at(*line))
+            step[0] = ".clone"
+        elif name == "quantized_outputs" and args[-1]["value"] in quantized:
+            raise encode.Unwritable("a quantized capture as a result")
 
 
 def _drop_copies(graph: Json, inputs: int) -> None:

@@ -20,6 +20,7 @@ from gemmsmith._compile.replay import Json, Replay
 from gemmsmith._epilogue.plan import Unfused
 from gemmsmith._epilogue.trace import NeedsValues, trace
 from gemmsmith._ir import Line, Trace
+from gemmsmith._quantized.tensor import QuantizedTensor
 from gemmsmith._request import Signature
 from gemmsmith._torch import is_distributed, schema
 
@@ -137,6 +138,7 @@ def _local(
 def arguments(body: Body, inputs: Sequence[Any]) -> Arguments:
     operands, bias = [inputs[place] for place in body.operands], None if body.bias is None else inputs[body.bias]
     tensors, sizes = ([inputs[place] for place in places] for places in (body.tensors, body.sizes))
+    tensors = [t.dequantize() if isinstance(t, QuantizedTensor) else t for t in tensors]
     floats = [value.item() if isinstance(value := inputs[place], Tensor) else value for place in body.floats]
     return Arguments(operands, bias, tensors, sizes, floats)
 

@@ -85,6 +85,10 @@ class Calls(TorchFunctionMode):
                 "asks for a tensor's memory",
                 "There is none until the kernel runs. Wrap the code that needs it with torch.library.custom_op.",
             )
+        if name == "dequantize" and recorder.widened and recorder.is_traced(args[0]):
+            recorder.refuse(
+                "dequantizes a plain tensor", "A view or an index of a quantized capture gives its values already."
+            )
         if name == "__set__" and not recorder.is_traced(args[0]) and not is_transformed(args[0]):
             recorder.refuse_mutation()
         if name == "__set__" and func.__self__.__name__ == "data":

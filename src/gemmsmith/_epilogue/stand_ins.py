@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -13,10 +13,12 @@ from gemmsmith._epilogue.builder import Builder, Shape
 from gemmsmith._epilogue.bundles import Bundle
 from gemmsmith._epilogue.lines import refusal
 from gemmsmith._epilogue.views import Memory, Value
-from gemmsmith._torch import has_own_dispatch, is_distributed, is_transformed, unobserved
+from gemmsmith._torch import function_arguments_swapped, has_own_dispatch, is_distributed, is_transformed, unobserved
 
 aten = torch.ops.aten
 CPU = torch.device("cpu")
+# Our subclasses that may be captured, each with what gives its values in a dtype. No trace that reads one is kept.
+WIDENERS: dict[type, Callable[[Any, torch.dtype], Tensor]] = {}
 
 
 class StandIns:
@@ -31,6 +33,7 @@ class StandIns:
         self.differentiates = False  # a stand-in requires a gradient if its tensor does
         self.distributed = False  # a DTensor may be captured, and stands as its whole value
         self.bundles: dict[int, Bundle] = {}  # by the id of a stand-in
+        self.widened: dict[tuple[int, torch.dtype], tuple[Tensor, Tensor]] = {}  # captures, and their values
         self.stopped_by: Exception | None = None  # stands even if the epilogue catches it
         self._slots = {id(tensor): slot for slot, tensor in enumerate(known)}
         self._stand_ins: dict[int, Tensor] = {}
@@ -83,6 +86,8 @@ class StandIns:
             return argument
         if is_transformed(argument):
             return argument  # it wraps a stand-in, which is what reaches the dispatcher
+        if type(argument) in WIDENERS:
+            argument = self.values_of(argument, argument.dtype)
         slot = self.slot(argument)
         if slot not in self._stand_ins:
             with unobserved():
@@ -97,6 +102,13 @@ class StandIns:
                 made.requires_grad = self.differentiates and argument.requires_grad  # vmap forbids requires_grad_()
                 self._stand_ins[slot] = self.own(made, node, device, captured=True)
         return self._stand_ins[slot]
+
+    def values_of(self, capture: Tensor, dtype: torch.dtype) -> Tensor:
+        """A real, plain tensor, which is captured in its place. Its gradient reaches the capture through autograd."""
+        if (key := (id(capture), dtype)) not in self.widened:
+            with unobserved(), function_arguments_swapped(lambda same: same), torch.enable_grad():
+                self.widened[key] = capture, WIDENERS[type(capture)](capture, dtype)
+        return self.widened[key][1]
 
     def leaves(self) -> dict[int, Tensor]:
         """The stand-ins for captures that require gradients, by slot."""

@@ -22,6 +22,8 @@ from torch import Tensor
 
 from gemmsmith import _torch
 from gemmsmith._bounded import Bounded
+from gemmsmith._epilogue.stand_ins import WIDENERS
+from gemmsmith._epilogue.trace import active_recorder
 from gemmsmith._formats import FLOATS, Format, as_format, parsed
 from gemmsmith._problem import contiguous_strides
 from gemmsmith._quantized import convert, outside, shards
@@ -132,9 +134,9 @@ class QuantizedTensor(Tensor):
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The values as a plain tensor, rounded once to `dtype`, which is this tensor's own by default."""
         dtype = self.dtype if dtype is None else checked_dtype(dtype)
-        if self.requires_grad and torch.is_grad_enabled():
-            return straight_through(self, lambda: values(self, dtype))
-        return values(self, dtype)
+        if _torch.dispatch_mode_count() and (recorder := active_recorder()):
+            return recorder.values_of(self, dtype).clone()
+        return _dequantized(self, dtype)
 
     @functools.cached_property
     def _key(self) -> str:
@@ -380,6 +382,15 @@ def values(q: QuantizedTensor, dtype: torch.dtype) -> Tensor:
     """`dequantize` with no gradient."""
     dense = convert.widen(q._parts, dtype)
     return dense.mT if q._transposed else dense.view(-1) if q.ndim == 1 else dense
+
+
+def _dequantized(q: QuantizedTensor, dtype: torch.dtype) -> Tensor:
+    if q.requires_grad and torch.is_grad_enabled():
+        return straight_through(q, lambda: values(q, dtype))
+    return values(q, dtype)
+
+
+WIDENERS[QuantizedTensor] = _dequantized
 
 
 def checked_dtype(dtype: Any) -> torch.dtype:
