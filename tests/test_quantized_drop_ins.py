@@ -82,6 +82,19 @@ def test_flex_gemm_agrees_with_scaled_mm_on_the_gpu(gpu, formats):
     assert_near(got, F.scaled_mm(a, b, scale_a=of_a, scale_b=of_b, **keywords).relu().double())
 
 
+@pytest.mark.parametrize("formats", [*RECIPES[:2], RECIPES[-2]], ids="-".join)
+def test_scaled_mm_to_float16_takes_operands_beyond_its_range(plain, formats):
+    x, w = (gs.quantize(plain.randn(7, 256) * size, name) for size, name in zip((2**-24, 2**20), formats, strict=True))
+    args, keywords = scaled_call(x, w)
+    call = F.scaled_mm, args, F.relu
+
+    got = gs.flex_gemm(*call, gemm_kwargs={**keywords, "output_dtype": FP16})
+    report = gs.explain(gs.flex_gemm, *call, gemm_kwargs={**keywords, "output_dtype": FP16}, target="h100")
+
+    assert got.dtype == FP16 and "Path: 8-bit" in str(report)
+    assert_near(got, (exact(x) @ exact(w).T).relu(), FP16)
+
+
 def test_flex_gemm_takes_the_arguments_of_scaled_mm_in_their_own_order(plain):
     x, w = operands(plain, ("fp8", "fp8"), 7, 32, 64)
     (a, b, of_a, of_b), _ = scaled_call(x, w)

@@ -20,7 +20,7 @@ _RECIPES = (
     ("BlockWise1x128", (1, 128), torch.float32),
     ("BlockWise128x128", (128, 128), torch.float32),
 )
-_TENSOR, _ROW, _NVFP4 = 0, 1, 2
+_TENSOR, _ROW, _NVFP4, _GROUP = 0, 1, 2, 4
 _ELEMENTS = {E4M3: "e4m3", E5M2: "e5m2", torch.float4_e2m1fn_x2: "e2m1"}
 
 
@@ -38,6 +38,9 @@ def operands(given: dict[str, Any], wanted: torch.dtype) -> tuple[Tensor, Tensor
     scales = [*_listed(given["scale_a"]), *_listed(given["scale_b"])]
     is_exact = all(isinstance(one, Tensor) and one.dtype in (E4M3, E8M0) for one in scales)
     dtype = torch.bfloat16 if is_exact or wanted not in FLOATS else wanted
+    # A code times its scale may leave float16's range. On the 8-bit tensor cores, a wider dtype costs nothing.
+    is_direct = a.dtype != torch.float4_e2m1fn_x2 and _GROUP not in _numbers("scale_recipe_b", given, len(_RECIPES))
+    dtype = torch.float32 if dtype == torch.float16 and is_direct else dtype
     return _operand("a", a, given, dtype), _operand("b", b.T, given, dtype).T
 
 
