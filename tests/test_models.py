@@ -247,11 +247,11 @@ def test_lora_gets_the_gradients_that_it_gets_on_dequantized_weights(kind):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(
-    ("kind", "weights", "activations"), [("llama", "int4", None), ("gpt2", "fp8", "fp8"), ("gpt_oss", "mxfp4", None)]
+    ("kind", "weights", "activations"),
+    [("llama", "int4", None), ("gpt2", "fp8", "fp8"), ("gpt_oss", "mxfp4", None), ("llama4_text", "int8", None)],
 )
 def test_a_model_compiles_as_one_graph(kind, weights, activations, device, fresh_compiler):
-    routing = {"num_experts_per_tok": 4} if kind == "gpt_oss" else {}  # all, so that rounding decides no close choice
-    model = tiny(kind, torch.bfloat16, device, **routing)
+    model = tiny(kind, torch.bfloat16, device, num_experts_per_tok=4)  # all, so that rounding decides no close choice
     gs.quantize_(model, weights, activations)
 
     with torch.no_grad():

@@ -120,13 +120,19 @@ def test_calibrated_nvfp4_activations_read_back(tmp_path):
 )
 def test_experts_and_mixed_formats_read_back(kind, experts, others, tmp_path):
     model = tiny(kind)
+    if experts == "fp8":  # transformers 5.17 rounds these to bfloat16, which holds them if scales are powers of two
+        for stack in (parameter.data for parameter in model.parameters() if parameter.ndim == 3):
+            stack[..., 0] = 448 / 2 ** torch.randint(8, 10, stack.shape[:-1])
     gs.quantize_(model, experts, filter=lambda name, module: name.endswith("experts"))
     gs.quantize_(model, others, filter=lambda name, module: "self_attn" in name)
 
     gs.save_pretrained(model, tmp_path)
 
     assert_same_logits(gs.from_pretrained(tmp_path, "cpu"), model, 0)  # so dense experts run through `moe` there too
-    assert_same_logits(read_by_transformers(tmp_path), model, 1e-5)
+    theirs = read_by_transformers(tmp_path)
+    if experts == "fp8":
+        theirs.model.layers[0].mlp.experts.float()
+    assert_same_logits(theirs, model, 1e-5)
 
 
 @pytest.mark.parametrize(
@@ -175,6 +181,7 @@ def test_a_quantized_head_is_saved_apart_from_the_embedding(tmp_path):
         ("llama", [gs.Format("int4", zero_point="float")], "q_proj .* float zero points"),
         ("llama", [gs.Format("e5m2")], "e5m2"),
         ("llama", [gs.Format("int4", (1, 100))], "groups of 100 in rows of 128"),
+        ("llama", ["fp8", gs.Format("e4m3", (1, 96))], "groups of 96 in rows of 128, for activations"),
         ("llama", ["nvfp4", "nvfp4"], "without a calibrated scale"),
         ("llama", ["fp8", "fp8_128x128"], "activations in fp8_128x128"),
         ("gpt_oss", [gs.Format("e2m1", (1, 64))], "e2m1"),

@@ -128,7 +128,10 @@ def input_arguments(activations: Activations, depth: int) -> dict[str, Any]:
         raise Unholdable("nvfp4 activations without a calibrated scale")
     if scale is not None and not (format == "nvfp4" or (format.block, format.bits) == ((-1, -1), 8)):
         raise Unholdable(f"a static scale for activations in {format}")
-    return _arguments(format, depth, "token") | {"dynamic": "local" if format == "nvfp4" else scale is None}
+    try:
+        return _arguments(format, depth, "token") | {"dynamic": "local" if format == "nvfp4" else scale is None}
+    except Unholdable as error:
+        raise Unholdable(f"{error}, for activations") from None
 
 
 def _layout(format: Format, activations: Activations | None) -> str:

@@ -69,7 +69,7 @@ def quantize_layers(
 
     def convert(name: str, module: nn.Module) -> None:
         assert format is not None
-        made = [_quantized(weight, format) for weight in layers.weights_of(module).values()]
+        made = [quantize(weight, format) for weight in layers.weights_of(module).values()]
         if layers.is_experts(module):
             layers.set_experts(module, "", made[0], made[1], inputs)
         elif inputs is None or isinstance(parent_of(model, name), nn.MultiheadAttention):  # which never calls it
@@ -91,13 +91,6 @@ def quantize_layers(
         rows[name] = _described(row, module, sharers, taken)
     layers.route_experts(model)
     return Report(tuple(rows.values()), before, _nbytes(model.parameters()))
-
-
-def _quantized(weight: Tensor, format: Format) -> Tensor:
-    """An expert at a time: with no kernel for it, quantizing takes several copies in fp32."""
-    if weight.ndim == 2:
-        return quantize(weight, format)
-    return torch.stack([quantize(matrix, format) for matrix in weight])
 
 
 def _weights(module: nn.Module) -> list[Tensor]:
