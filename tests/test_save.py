@@ -249,3 +249,10 @@ def test_the_absence_of_transformers_is_one_line(monkeypatch, tmp_path):
 
     with pytest.raises(ImportError, match=r"^save_pretrained needs transformers: pip install \S+$"):
         gs.save_pretrained(torch.nn.Linear(2, 2), tmp_path)
+
+
+def test_transformers_own_save_names_ours(tmp_path):
+    gs.quantize_(model := tiny("llama"), "int8")
+
+    with pytest.raises(RuntimeError, match=r"gs\.save_pretrained"):
+        model.save_pretrained(tmp_path)

@@ -176,13 +176,19 @@ class QuantizedTensor(Tensor):
         """A copy of the values."""
         return self.dequantize().numpy(force=force)
 
-    # PyTorch's own versions of these four would reach for the values' memory, and there is none.
+    # PyTorch's own versions of these five would reach for the values' memory, and there is none.
 
     def apply_(self, callable: Callable[..., Any]) -> Tensor:
         raise _changed_in_place("apply_")
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         raise BufferError("A QuantizedTensor has no values in memory for DLPack to share. Dequantize it first.")
+
+    def storage(self) -> Any:
+        raise RuntimeError(
+            "A QuantizedTensor is stored in several parts, so safetensors cannot take it. "
+            "Save a quantized model with gs.save_pretrained, or a state dict with torch.save."
+        )
 
     def share_memory_(self) -> QuantizedTensor:
         for tensor in self._parts.tensors.values():
