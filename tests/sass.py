@@ -1,8 +1,17 @@
 """Reads a Hopper kernel's machine code for a fault that shows on a GPU only when the timing is right."""
 
 import re
+import subprocess
+
+import pytest
 
 LINE = re.compile(r"^(\.L_\w+):|/\*\w+\*/\s+(@\S+\s+)?([A-Z][\w.]*)\s*(.*?)\s*;", re.MULTILINE)
+
+
+def disassembled(cubin, folder):
+    (path := folder / "kernel.cubin").write_bytes(cubin)
+    program = pytest.importorskip("triton").knobs.nvidia.nvdisasm.path
+    return subprocess.run([program, path], capture_output=True, text=True, check=True).stdout
 
 
 def _written(name, operands):

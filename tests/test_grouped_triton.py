@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import subprocess
 
 import pytest
 import torch
@@ -12,6 +11,7 @@ from grouped_checks import expected, poison
 from harness import Machine, assert_close, double
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from sass import disassembled
 from torch.utils._pytree import tree_leaves
 
 from gemmsmith import _run, _target
@@ -265,6 +265,5 @@ def test_compiles_for_each_card(target, tmp_path):
     stage = (choice.config.block_m + choice.config.block_n) * choice.config.block_k * 2
     assert kernel.binary.shared_bytes >= (choice.config.stages - 1) * stage  # or the loop would not be pipelined
     if target == "h100":
-        (path := tmp_path / "kernel.cubin").write_bytes(kernel.binary.image)
-        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, path], text=True)
+        code = disassembled(kernel.binary.image, tmp_path)
         assert any("gsb0" not in one for one in re.findall(r"HGMMA.*", code))  # it marks those that are waited for

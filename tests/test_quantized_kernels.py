@@ -1,5 +1,7 @@
 """The Hopper main loops for 8-bit tensor cores and for decoded weights, on codes that the tests make themselves."""
 
+import itertools
+import re
 from typing import NamedTuple
 
 import pytest
@@ -7,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from epilogues import swiglu
 from harness import ON_HOPPER, assert_close
+from sass import disassembled, early_writes
 
 from gemmsmith import _run, _target
 from gemmsmith._backends.hopper import nvrtc
@@ -262,3 +265,21 @@ def test_what_the_kernels_cannot_read_is_named(hopper, kind, epilogue, cause):
 
     with pytest.raises(NoDirectPath, match=cause):
         prepare(work, _target.of_device(work.device))
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        *itertools.product(["int4", "nvfp4", "mxfp4"], [tile(16, 256, 256), tile(64, 128), tile(192, 128, 64)]),
+        *itertools.product(["fp8 blocks"], [tile(16, 256), tile(192, 128, 64)]),
+    ],
+)
+@pytest.mark.thorough(name=["int4", "mxfp4", "fp8 blocks"])
+def test_no_decoded_register_is_written_while_a_product_reads_it(hopper, name, config, tmp_path):
+    dtype, *kind = WEIGHTS[name]
+    work = work_of(config, dense(hopper, 200, 512, dtype=dtype), coded(hopper, (256, 512), *kind))
+
+    (kernel,) = prepare(work, _target.of_device(work.device)).choice.kernels
+
+    code = disassembled(kernel.binary.cubin, tmp_path)
+    assert re.search(r"HGMMA\S* R\d+, R\d+,", code) and not early_writes(code)

@@ -1,7 +1,6 @@
 """The Triton kernels that read codes: fp8 by fp8, with blocks of scales or none, and weights decoded in registers."""
 
 import re
-import subprocess
 from typing import NamedTuple
 
 import pytest
@@ -12,7 +11,7 @@ from grouped_checks import expected, poison
 from harness import Machine, assert_close, double
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from sass import early_writes
+from sass import disassembled, early_writes
 from test_grouped_triton import biased_gate, ends
 from test_reductions import block_scaled
 from torch.utils._pytree import tree_leaves
@@ -410,7 +409,6 @@ def test_compiles_for_each_card(target, pair, rows, tmp_path):
         stages = config.stages * choice.task.stage_bytes(config.block_m, config.block_n, config.block_k)
         assert kernel.binary.shared_bytes < stages + 4096
     if target in ("h100", "h200"):
-        (path := tmp_path / "kernel.cubin").write_bytes(kernel.binary.image)
-        code = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, path], text=True)
+        code = disassembled(kernel.binary.image, tmp_path)
         assert any("gsb0" not in one for one in re.findall(r"[HQ]GMMA.*", code))  # it marks those that are waited for
         assert not early_writes(code)

@@ -1,7 +1,6 @@
 """What is particular to the Triton back end: its configs, split sums, fp32 and int8, and the cards it compiles for."""
 
 import re
-import subprocess
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ import torch.nn.functional as F
 from epilogues import add, bias_gelu, swiglu
 from harness import Machine, assert_close
 from pointwise_cases import CASES
+from sass import disassembled
 from test_pointwise_kernel import gate_backward, norm_backward, run
 from test_reductions import attention_inputs, block_scaled, residual_and_scale
 from torch.utils._pytree import tree_leaves
@@ -333,8 +333,7 @@ def test_hoppers_tensor_cores_never_wait_in_turn(name, monkeypatch, tmp_path):
     gs.explain(gs.linear, *operands, epilogue, *(meta(*shape) for shape in shapes), backend="triton", target="h100")
 
     assert [binary.spill_bytes for binary in binaries] == [0] * len(binaries)
-    (path := tmp_path / "kernel.cubin").write_bytes(binaries[0].image)
-    code = subprocess.run([triton.knobs.nvidia.nvdisasm.path, path], capture_output=True, text=True, check=True).stdout
+    code = disassembled(binaries[0].image, tmp_path)
     products = re.findall(r"[HI]G?MMA.*", code)
     assert any("gsb0" not in product for product in products)  # it marks those that are waited for
 
