@@ -1,5 +1,6 @@
 """The compile back end finds epilogues in unchanged models, and changes no result."""
 
+import contextlib
 import copy
 import re
 import subprocess
@@ -245,6 +246,27 @@ def test_one_graph_trains_at_every_size():
     forward, backward = map(fused, reports)
     assert (len(forward), len(backward)) == (2, 3)
     assert forward[0].startswith("joined")
+
+
+def test_a_backward_under_autocast_keeps_the_dtypes_of_its_graph(device):
+    inputs = [x.requires_grad_() for x in randn((2, 5, 16), (24, 16), (24, 16), (16, 24), device=device)]
+    exact = [x.detach().double().requires_grad_() for x in inputs]
+    module, report = rewritten(lambda *x: torch.autograd.grad(mlp(*x).sum(), x), *inputs)
+
+    with torch.no_grad(), torch.autocast(device.type, torch.bfloat16):
+        got = OursAlone(module).run(*inputs)
+
+    assert fused(report)
+    assert_near(got, torch.autograd.grad(mlp(*exact).sum(), exact))
+
+
+class OursAlone(torch.fx.Interpreter):
+    """Autocast reaches only our op, as in Inductor's code, whose own kernels do not heed it."""
+
+    def call_function(self, target, args, kwargs):
+        is_ours = target is torch.ops.gemmsmith.product.default
+        with contextlib.nullcontext() if is_ours else torch._C._DisableAutocast():
+            return target(*args, **kwargs)
 
 
 def test_the_kernels_compute_a_region(card, values_only):

@@ -14,7 +14,7 @@ from gemmsmith._compile import quantized
 from gemmsmith._compile.recipe import Recipe, acc_shape, parse
 from gemmsmith._compile.replay import Replay
 from gemmsmith._compile.saved import ShapeLog
-from gemmsmith._torch import in_mode_handler, views_in_force
+from gemmsmith._torch import any_autocast, in_mode_handler, no_autocast, views_in_force
 
 _library = torch.library.Library("gemmsmith", "FRAGMENT")
 
@@ -29,14 +29,15 @@ def define(name: str, real: Kernel, fake: Kernel, parse: Callable[[str], Any] = 
 
     def adapted(kernel: Kernel, is_fake: bool) -> Callable[..., tuple[Tensor, list[Tensor]]]:
         def run(text: str, first: Tensor, others: list[Tensor], sizes: list[int]) -> tuple[Tensor, list[Tensor]]:
-            # A compiled graph's first run is watched by a mode.
-            if not torch.is_grad_enabled() and not in_mode_handler():
+            # A compiled graph's first run is watched by a mode. Its backward may be called under an autocast that its
+            # forward never saw, and the graph's dtypes must still hold.
+            if not torch.is_grad_enabled() and not in_mode_handler() and not any_autocast():
                 tensors = [first, *others]
                 if text[0] == quantized.MARK:
                     text, tensors, sizes = quantized.joined(text, tensors, sizes, is_fake)
                 results = kernel(parse(text), tensors, sizes)
                 return results[0], results[1:]
-            with torch.no_grad(), views_in_force():
+            with torch.no_grad(), views_in_force(), no_autocast():
                 return run(text, first, others, sizes)
 
         return run
