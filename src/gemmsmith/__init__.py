@@ -3,7 +3,7 @@
 from gemmsmith import _operators, _registration  # noqa: F401 (they register rules, and the compile back end)
 from gemmsmith._checkpoints.entry import from_pretrained
 from gemmsmith._errors import CheckpointError, EpilogueError, FusionWarning, RetraceWarning, TableError
-from gemmsmith._explain import explain
+from gemmsmith._explain.entry import explain
 from gemmsmith._flex import flex_gemm
 from gemmsmith._formats import Format
 from gemmsmith._grouped import grouped_matmul, per_group

@@ -19,7 +19,7 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{self.prog}: {message}\n")
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="gemmsmith", description="Matrix products with any PyTorch function fused in.")
     parser.add_argument("--version", action="version", version=f"gemmsmith {gs.__version__}")
     commands = parser.add_subparsers(dest="command", title="commands")
@@ -27,6 +27,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)
         command.add_argument("--traceback", action="store_true", help="show an error's traceback")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser()
     args = parser.parse_args(argv)
     if args.command is None:
         parser.print_help()

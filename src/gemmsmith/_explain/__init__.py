@@ -1,0 +1,1 @@
+"""Reports what a call would do, and why, without running it."""
