@@ -78,7 +78,7 @@ def hooked(acc, scale):
 OWN = {
     "function": lambda acc, scale: (acc, Reverse.apply(acc), acc * Reverse.apply(scale)),
     "function of a capture": lambda acc, scale: Scale.apply(acc, scale).tanh(),
-    "a capture that is never read": Auxiliary.apply,
+    "a capture that is never read": lambda acc, scale: Auxiliary.apply(acc, scale),
     "no_grad": partly_without_gradient,
     "detach": lambda acc, scale: (acc * acc.detach() * scale.detach() + scale, acc.detach()),
 }
@@ -98,6 +98,30 @@ def test_the_users_own_gradient_is_respected(plain, name):
     for _ in range(2):
         check(plain, (x, w), (OWN | UNTRACEABLE)[name], scale, fused=name in OWN)
     assert bool(gs.explain(gs.linear, x, w, (OWN | UNTRACEABLE)[name], scale).unfused) == (name in UNTRACEABLE)
+
+
+reverse, scaled = Reverse.apply, Scale.apply
+BOUND = {
+    "acc": lambda acc, scale: reverse(acc) * scale,
+    "a view of a capture": lambda acc, scale: scaled(acc, scale[:]),
+    "a capture": lambda acc, scale: scaled(acc, scale).tanh(),
+    "a capture alone": lambda acc, scale: acc * reverse(scale),
+    "a capture that is never read": Auxiliary.apply,
+}
+
+
+@pytest.mark.parametrize("name", BOUND)
+@pytest.mark.usefixtures("values_only")
+def test_an_apply_that_was_bound_beforehand_keeps_its_gradient(plain, name):
+    x, w, scale = trainable(*plain.operands(9, 16, 8, FP32), plain.randn(16, dtype=FP32))
+    fused = torch.__version__ < "2.14" or not name.startswith("a capture")
+    before = dict(vars(torch.autograd.Function))
+
+    for _ in range(2):
+        check(plain, (x, w), BOUND[name], scale, fused=fused)
+
+    assert bool(gs.explain(gs.linear, x, w, BOUND[name], scale).unfused) != fused
+    assert vars(torch.autograd.Function) == before
 
 
 def test_a_function_given_a_closures_tensor_reaches_what_that_came_from(plain):

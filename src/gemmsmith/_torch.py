@@ -7,7 +7,7 @@ import sys
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -188,26 +188,30 @@ replayed_views: Guard = functools.partial(torch.autograd.grad_mode._force_origin
 
 _swaps: dict[int, Callable[[Any], Any]] = {}  # by thread
 _swaps_lock = threading.Lock()
+_NATIVE_APPLY = vars(_C._FunctionBase)["apply"]
+# Up to torch 2.13 `Function.apply` ends in `super().apply`, so the class above is asked at every call. After that it
+# is native, and one that was bound beforehand, as in `scale = Scale.apply`, asks no class.
+_APPLY_IS_NATIVE = vars(torch.autograd.Function)["apply"] is _NATIVE_APPLY
+_APPLY_OWNER: Any = torch.autograd.Function if _APPLY_IS_NATIVE else torch.autograd.function._SingleLevelFunction
+
+
+def _swapping_apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if (swap := _swaps.get(threading.get_ident())) is not None:
+        args, kwargs = tuple(map(swap, args)), {name: swap(value) for name, value in kwargs.items()}
+    return _NATIVE_APPLY(cls, *args, **kwargs)
 
 
 @contextmanager
 def function_arguments_swapped(swap: Callable[[Any], Any]) -> Iterator[None]:
-    """Passes each argument of any `autograd.Function` that this thread applies through `swap`.
+    """Passes each argument of an `autograd.Function` that this thread applies through `swap`, as far as it can.
 
-    No mode sees `apply`, which ties the graph to the very tensors that it is given. It ends in `super().apply`, so
-    while any thread is in here, the class above `Function` has one.
+    No mode sees `apply`, which ties the graph to the very tensors that it is given. So it is replaced while any thread
+    is in here. `graph_leaves` shows what got past.
     """
-    base: Any = torch.autograd.function._SingleLevelFunction
     thread = threading.get_ident()
-
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        if (mine := _swaps.get(threading.get_ident())) is not None:
-            args, kwargs = tuple(map(mine, args)), {name: mine(value) for name, value in kwargs.items()}
-        return super(base, cls).apply(*args, **kwargs)
-
     with _swaps_lock:
         if not _swaps:
-            base.apply = classmethod(apply)
+            _APPLY_OWNER.apply = classmethod(_swapping_apply)
         outer, _swaps[thread] = _swaps.get(thread), swap
     try:
         yield
@@ -216,8 +220,22 @@ def function_arguments_swapped(swap: Callable[[Any], Any]) -> Iterator[None]:
             del _swaps[thread]
             if outer is not None:
                 _swaps[thread] = outer
-            if not _swaps:
-                del base.apply
+            if not _swaps and _APPLY_IS_NATIVE:
+                _APPLY_OWNER.apply = _NATIVE_APPLY
+            elif not _swaps:
+                del _APPLY_OWNER.apply
+
+
+def graph_leaves(outputs: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """The tensors at which the backward of `outputs` ends, depth first."""
+    pending: list[Any] = [output.grad_fn for output in outputs]
+    seen = {None}
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            pending.extend(earlier for earlier, _ in node.next_functions)
+            if isinstance(node, _C._functions.AccumulateGrad):
+                yield node.variable
 
 
 # For a subclass that holds no memory of its own, and sees ops only as they are dispatched.

@@ -19,6 +19,7 @@ from gemmsmith._epilogue.spare import RaggedBuilder
 from gemmsmith._ir import ACC, Joint, Trace
 from gemmsmith._torch import (
     function_arguments_swapped,
+    graph_leaves,
     no_autocast,
     only_dispatch_mode,
     replayed_views,
@@ -63,6 +64,8 @@ class Backward:
         """A failure is only noted. Eager PyTorch might cope, and would not fail until the backward is asked for."""
         recorder = self.recorder
         self.boundary, self.seeded = len(recorder.builder.nodes), [output.requires_grad for output in outputs]
+        if not all(leaf is self.leaf or recorder.is_traced(leaf) for leaf in graph_leaves(outputs)):
+            recorder.obstacle = "it passes a capture to a Function's apply that was bound beforehand"
         if recorder.obstacle is not None:
             return
         recorder.in_backward = True
