@@ -37,7 +37,7 @@ def fetch(key: str, make: Callable[[], bytes]) -> bytes:
         try:
             _publish(path, value)
         except OSError as error:
-            _warn_once(path.parent, error)
+            warn_once(f"its cache in {path.parent}", error, "compiles its kernels", "GEMMSMITH_CACHE_DIR")
     return value
 
 
@@ -68,12 +68,13 @@ def _publish(path: Path, value: bytes) -> None:
             draft.unlink()
 
 
-def _warn_once(where: Path, error: OSError) -> None:
-    if where not in _warned:
-        _warned.add(where)
+def warn_once(where: str, error: OSError, work: str, variable: str) -> None:
+    """One warning serves for Triton's folder too: the two usually lie in the same home."""
+    if (own := folder()) not in _warned:
+        _warned.add(own)
         warnings.warn(
-            f"gemmsmith cannot write to its cache in {where} ({error.strerror}), so each process compiles its kernels "
-            "again. Set GEMMSMITH_CACHE_DIR to a folder that it can write to.",
+            f"gemmsmith cannot write to {where} ({error.strerror}), so each process {work} again. "
+            f"Set {variable} to a folder that it can write to.",
             RuntimeWarning,
             stacklevel=3,
         )

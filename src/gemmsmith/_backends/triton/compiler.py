@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from gemmsmith import _cache
+from gemmsmith._backends.triton.folder import with_any_folder
 from gemmsmith._backends.triton.source import Source
 from gemmsmith._bounded import Bounded
 from gemmsmith._target import Target
@@ -103,7 +104,9 @@ def _compile(source: Source, target: Target, options: dict[str, Any]) -> Binary:
     # Triton reads its results back from its cache. Under a new key, no other process can replace them meanwhile.
     unique = specialised(source)
     unique.hash = functools.partial(str, uuid.uuid4())
-    kernel = triton.compile(unique, GPUTarget(*_architecture(target)), options)
+    kernel = with_any_folder(
+        lambda: triton.compile(unique, GPUTarget(*_architecture(target)), options), is_reused=False
+    )
     if target.capability:
         extension, (registers, spill_bytes) = "cubin", _nvidia_usage(kernel)
     else:

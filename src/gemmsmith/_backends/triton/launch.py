@@ -17,6 +17,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from gemmsmith._backends.triton import compiler
 from gemmsmith._backends.triton.choose import Kernel
+from gemmsmith._backends.triton.folder import with_any_folder
 from gemmsmith._backends.triton.parameters import Descriptor, Pointer
 from gemmsmith._ir import Number
 from gemmsmith._torch import current_stream
@@ -63,7 +64,7 @@ class Launch:
         self._device = device
         with torch.cuda.device(device):
             _bind_thread(device)
-            self._run = _load(kernel, device)[(*kernel.source.grid, 1)]
+            self._run = with_any_folder(lambda: _load(kernel, device)[(*kernel.source.grid, 1)], is_reused=True)
         self._arguments: list[Any] = []
         self._pointers: list[tuple[int, int, int]] = []
         self._bases: list[tuple[_Base, int, int]] = []
