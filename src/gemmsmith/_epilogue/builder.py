@@ -36,6 +36,7 @@ class Builder:
         self.nodes = [Node("acc", (), shape, dtype, name="acc")]
         self.numbers: list[bool | int | float] = []
         self.origin = Origin("", None)
+        self.is_limited = False  # a trace is. What is derived from one may be a little longer
 
     def add(
         self,
@@ -46,7 +47,7 @@ class Builder:
         op: Any = None,
         kwargs: tuple[tuple[str, Any], ...] = (),
     ) -> int:
-        if len(self.nodes) >= MAX_NODES:
+        if self.is_limited and len(self.nodes) >= MAX_NODES:
             raise refusal(
                 self.origin.line,
                 f"has more than {MAX_NODES} operations",

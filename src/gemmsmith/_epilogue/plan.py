@@ -22,6 +22,7 @@ __all__ = ["SPANS_TILES", "Plan", "Unfused", "plan"]
 aten = torch.ops.aten
 
 PATIENCE = 24  # refusals of one node each; after that, planning gives up half of what is left at a time
+MAX_CHAINED = 32  # reductions that each read the one before: a kernel repeats all earlier work for each
 SLIGHT = 64  # times smaller than acc
 
 
@@ -90,7 +91,9 @@ class _Planner:
         self.from_acc = {0, *self.random, *(() if problem.pairs else range(len(self.nodes)))}
         # Values that hold reductions' results and not acc itself, with the size of what was reduced.
         self.reduced: dict[int, int] = {}
+        chained: list[int] = []
         for i, node in enumerate(self.nodes):
+            chained.append(max((chained[ref] for ref in node.refs()), default=0) + (node.kind == "reduce"))
             if not self.from_acc.isdisjoint(node.refs()):
                 self.from_acc.add(i)
             if not has_rule(node, program):
@@ -103,6 +106,8 @@ class _Planner:
                 self.refuse(i, "it reduces captures alone")
             elif node.kind == "reduce" and operands[0] in self.reduced:
                 self.refuse(i, "it reduces the results of another reduction")
+            elif node.kind == "reduce" and chained[i] > MAX_CHAINED:
+                self.refuse(i, f"it follows a chain of {MAX_CHAINED} other reductions")
             elif node.kind == "reduce":
                 self.reduced[i] = math.prod(self.nodes[operands[0]].shape)
             elif math.prod(node.shape) < (size := max((self.reduced.get(j, 0) for j in operands), default=0)):

@@ -54,6 +54,7 @@ def trace(
     DTensors, and the program is that of their whole values.
     """
     builder = (RaggedBuilder if ragged_rows else Builder)(tuple(shape), dtype)
+    builder.is_limited = True
     bias_slot = None if bias is None else [id(t) for t in known].index(id(bias))
     acc = 0 if bias is None or bias_slot is None else _add_bias(builder, bias_slot, bias)
     recorder, backward = None, None
