@@ -31,7 +31,10 @@ from gemmsmith._target import TARGETS
 from gemmsmith._torch import Op, schema
 
 # What comes of planning a call from a file whose fields are each valid, but do not fit together.
-UNSOUND = (ArithmeticError, AssertionError, LookupError, RuntimeError, TypeError, ValueError)
+UNSOUND = (
+    *(ArithmeticError, AssertionError, AttributeError, LookupError),
+    *(RuntimeError, StopIteration, TypeError, ValueError),
+)
 _NEEDED = ("operands", "inputs", "outs", "modes", "numbers", "nodes", "outputs")
 MAX_ELEMENTS = 2**56
 _NUMBERS: dict[str, Any] = {kind.__name__: kind for kind in (bool, int, float)}
@@ -314,7 +317,23 @@ def _node(value: Json, place: int, inputs: int, numbers: int) -> Node:
         or not all(0 <= slot < numbers for slot in slots)
     ):
         raise TableError("it reads a value that the call does not have.")
+    if not _suits_kind(node):
+        raise document.wrong("its list of arguments", value[3], f"one that {value[0]} takes")
     return node
+
+
+def _suits_kind(node: Node) -> bool:
+    """As the table in `Node` has it."""
+    match node.kind, node.args:
+        case ("acc" | "iota", ()) | ("input", (int(),)) | ("reshape" | "expand" | "bitcast", (Ref(),)):
+            return True
+        case ("slice", (Ref(), int(), int(), int())) | ("cast" | "item", (Ref(), int())):
+            return True
+        case ("permute", (Ref(), tuple(dims))) | ("reduce", (Ref(), str(), tuple(dims), *_)):
+            return all(isinstance(dim, int) for dim in dims)
+        case "cat", (tuple(parts), int()):
+            return all(isinstance(part, Ref) for part in parts)
+    return node.op is not None
 
 
 def _op(name: str) -> Op:
