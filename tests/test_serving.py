@@ -10,6 +10,7 @@ from epilogues import add, bias_gelu, rope, swiglu
 import gemmsmith as gs
 from gemmsmith._backends.hopper import nvrtc
 from gemmsmith._bounded import Bounded
+from gemmsmith._epilogue import captures
 
 N, K = 512, 256
 PINNED = {"block_m": 128, "block_n": 256}
@@ -82,6 +83,16 @@ def size(table):
     return table.cache_info().currsize if hasattr(table, "cache_info") else len(table)
 
 
+def objects_beside_caches():
+    for _, table in tables():
+        if isinstance(table, Bounded):
+            table.clear()
+        elif hasattr(table, "cache_info") and table.cache_info().maxsize:
+            table.cache_clear()
+    gc.collect()
+    return len(gc.get_objects())
+
+
 @pytest.mark.filterwarnings("ignore::gemmsmith.FusionWarning")
 @pytest.mark.thorough(machine=["hopper"])
 def test_new_row_counts_leave_nothing_behind_but_in_bounded_caches(machine, monkeypatch):
@@ -94,19 +105,30 @@ def test_new_row_counts_leave_nothing_behind_but_in_bounded_caches(machine, monk
         for m in counts:
             y = machine.linear(x[:m], w, lambda acc: (swiglu(acc) * scale).cumsum(-1), config={"block_m": 128})
             y.sum().backward()
-        for _, table in tables():
-            if isinstance(table, Bounded):
-                table.clear()
-            elif hasattr(table, "cache_info") and table.cache_info().maxsize:
-                table.cache_clear()
-        gc.collect()
-        return {name: size(table) for name, table in tables()}, len(gc.get_objects())
+        objects = objects_beside_caches()
+        return {name: size(table) for name, table in tables()}, objects
 
     before, objects = serve(range(2, 8))
     after, more_objects = serve(range(8, 68))
 
     assert after == before
     assert more_objects - objects < 60
+
+
+def test_new_closures_and_new_functions_leave_nothing_behind(plain, monkeypatch):
+    monkeypatch.setattr(captures, "MAX_EPILOGUES", 4)
+    x, w = plain.operands(4, 16, 16)
+
+    def serve(steps):
+        for step in steps:
+            shift = plain.randn(16)
+            plain.linear(x, w, lambda acc: acc * step + shift)  # noqa: B023
+            plain.linear(x, w, eval(f"lambda acc: acc + {step}"))
+        return objects_beside_caches()
+
+    before = serve(range(2, 10))
+
+    assert serve(range(10, 210)) - before < 100
 
 
 def test_a_full_cache_forgets_its_oldest_entry():
