@@ -10,7 +10,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite(
-    "harness", "gradient_checks", "captured", "grouped_checks", "experts", "quantized_checks"
+    "harness", "gradient_checks", "captured", "grouped_checks", "experts", "quantized_checks", "random_products"
 )
 
 from harness import ON_HOPPER, Machine  # noqa: E402
@@ -41,6 +41,9 @@ INTERPRETED = (
 def pytest_addoption(parser):
     parser.addoption(
         "--interpret-all", action="store_true", help="with no GPU, interpret, emulate and compile every test's kernels"
+    )
+    parser.addoption(
+        "--soak", type=int, metavar="COUNT", help="how many random products test_soak.py draws for the Hopper back end"
     )
     parser.addoption(
         "--backend",

@@ -334,12 +334,16 @@ def check(case, gradients=True, **options):
             assert [(y.dtype, y.shape, y.requires_grad) for y in got] == [
                 (y.dtype, y.shape, y.requires_grad) for y in typed[0]
             ]
-            for y, want, summed in zip(got, exact[0], case.summed, strict=True):
-                _check_values(y.detach(), want.detach(), terms=summed / y.numel())
+            check_outputs(case, got, exact[0])
             if any(y.requires_grad for y in got):
                 _check_gradients(case, got, typed, exact)
     except Exception as error:
         raise AssertionError(f"{error}\n{case}") from error
+
+
+def check_outputs(case, got, exact):
+    for y, want, summed in zip(got, exact, case.summed, strict=True):
+        _check_values(y.detach(), want.detach(), terms=summed / y.numel())
 
 
 def _check_values(got, want, terms):
