@@ -123,7 +123,9 @@ def _compiled_functions_inlined() -> Iterator[None]:
     """
     local = torch._guards._TLS
     outer = getattr(local, "tracing_context", None)
-    local.tracing_context = SimpleNamespace(fake_mode=SimpleNamespace(in_kernel_invocation=True))
+    mode = object.__new__(torch._subclasses.FakeTensorMode)  # only its class and this flag are read
+    mode.in_kernel_invocation = True
+    local.tracing_context = SimpleNamespace(fake_mode=mode)
     try:
         yield
     finally:
