@@ -45,6 +45,12 @@ SYMBOLIC_MATH = {name.lstrip("_"): value for name, value in vars(torch).items() 
 SYMBOLIC_MATH["sym_tensor"] = _tensor
 
 
+class _Wrapped(higher_order_ops.WrapHigherOrderVariable):
+    """Inputs may be views of one tensor. A write to one is left for our own trace to refuse."""
+
+    supports_aliasing = supports_input_mutation = True
+
+
 def graph_operator(name: str, run: Callable[..., Any]) -> Callable[..., Any]:
     """An operator `(function, *arguments)` whose function Dynamo traces into a graph of its own.
 
@@ -56,7 +62,7 @@ def graph_operator(name: str, run: Callable[..., Any]) -> Callable[..., Any]:
         def __call__(self, *arguments: Any) -> Any:
             return run(*arguments)
 
-    higher_order_ops._hop_name_to_variable_class[name] = higher_order_ops.WrapHigherOrderVariable
+    higher_order_ops._hop_name_to_variable_class[name] = _Wrapped
     return Operator(name)
 
 
