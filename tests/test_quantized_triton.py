@@ -383,7 +383,9 @@ def test_few_rows_split_the_sum_and_any_count_needs_a_handful_of_kernels(uncompi
 
 
 TAKES_MORE_SHARED_MEMORY = pytest.mark.xfail(
-    triton.__version__.startswith("3.9."), reason="Triton 3.9 takes 20 KiB beyond the stages", raises=AssertionError
+    triton.__version__.startswith(("3.8.", "3.9.")),
+    reason="Triton 3.8 and 3.9 take 20 KiB beyond the stages",
+    raises=AssertionError,
 )
 COMPILED = [
     ("h100", "blocks", 4096),
