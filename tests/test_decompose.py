@@ -384,7 +384,9 @@ def test_complex_arithmetic_becomes_real():
 
 
 def test_e8m0_is_rounded_and_read_as_pytorch_does():
-    fractions = torch.tensor([0, 1, 2**22 - 1, 2**22, 2**22 + 1, 2**23 - 1], dtype=torch.int32)
+    fractions = torch.tensor(
+        [0, 1, 2**22 - 1, 2**22, 2**22 + 1, 3 * 2**21 - 1, 3 * 2**21, 2**23 - 1], dtype=torch.int32
+    )
     x = (torch.arange(512, dtype=torch.int32)[:, None] << 23 | fractions).view(torch.float32)
 
     def function(x):

@@ -236,6 +236,7 @@ def test_writes_become_ops_that_fuse(epilogue):
         "lt",
         "gt",
         "where",
+        "masked_fill",  # torch 2.16 writes a number through a mask with it
         "scalar_tensor",
     }
 

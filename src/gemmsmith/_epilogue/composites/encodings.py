@@ -10,6 +10,7 @@ import torch
 
 from gemmsmith._epilogue.composites.graph import Array, Graph, apply, aten, cat, compare, rewrites, where
 from gemmsmith._ir import VIEWS, Ref
+from gemmsmith._torch import unobserved
 
 E8M0 = torch.float8_e8m0fnu
 Parts: TypeAlias = tuple[Array, Array]  # real and imaginary
@@ -104,6 +105,15 @@ def convert_scale(graph: Graph, x: Array) -> Array | None:
         return _reinterpreted(byte * 2**23 + is_end.to(torch.int32) * 2**22, torch.float32)
     bits = apply(aten.bitwise_and.Scalar, _reinterpreted(x.to(torch.float32), torch.int32), 2**31 - 1)
     bits = apply(aten.clamp_max.default, bits, 255 * 2**23)
-    # As in PyTorch, a fraction of one half or more rounds up, except in 2^-127 itself.
-    byte = where(compare(aten.eq, bits, 2**22), 0, apply(aten.__rshift__.Scalar, bits + 2**22, 23))
+    # As in PyTorch, a fraction of one half or more rounds up, except at the subnormal 2^-127.
+    is_least = compare(aten.eq, bits, 2**22) if _rounds_subnormals_up() else compare(aten.lt, bits, 3 * 2**21)
+    byte = where(is_least, 0, apply(aten.__rshift__.Scalar, bits + 2**22, 23))
     return _reinterpreted(byte.to(torch.uint8), E8M0)
+
+
+@functools.cache
+def _rounds_subnormals_up() -> bool:
+    """Whether a cast takes all that is above 2^-127 up to 2^-126, as in torch 2.14. Torch 2.16 takes the nearer."""
+    with unobserved():
+        just_above = torch.tensor(2**22 + 1, dtype=torch.int32, device="cpu").view(torch.float32)
+        return bool(just_above.to(E8M0).view(torch.uint8))
