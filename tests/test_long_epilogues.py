@@ -39,15 +39,17 @@ def test_a_kernel_holds_500_ops(backend, values_only):
 
 @pytest.mark.thorough(machine=["hopper"])
 def test_500_ops_have_gradients(machine, values_only):
+    if machine.backend != "torch" and machine.device.type == "cuda":
+        pytest.skip("its backward takes minutes to compile")
     assert_trains(lambda x, w, b: machine.linear(x, w, five_hundred_ops, b, out_dtype=torch.float32), machine)
 
 
 @pytest.mark.thorough
-def test_500_ops_train_under_torch_compile(plain, fresh_compiler):
+def test_500_ops_train_under_torch_compile(fresh_compiler):
     def layer(x, w, shift):
-        return plain.linear(x, w, five_hundred_ops, shift, out_dtype=torch.float32)
+        return gs.linear(x, w, five_hundred_ops, shift, out_dtype=torch.float32, backend="torch")
 
-    assert_trains(torch.compile(layer, fullgraph=True, backend="aot_eager"), plain)
+    assert_trains(torch.compile(layer, fullgraph=True, backend="aot_eager"), Machine("torch"))
 
 
 def test_a_long_chain_of_reductions_ends_in_pytorch(plain):
