@@ -2,7 +2,9 @@
 
 import json
 import random
+import re
 
+import checkpoints
 import damage
 import paper
 import pytest
@@ -85,3 +87,75 @@ def test_a_call_whose_nodes_make_no_sense_is_a_finding(workload, sound, damaged,
         (finding,) = audit(gs.Table([entry._replace(call=entry.call.replace(sound, damaged, 1))]), paper.H100)
 
     assert fault in finding.faults[-1]
+
+
+def load(path):
+    return gs.from_pretrained(path.parent, device="cpu")
+
+
+@pytest.fixture
+def transformers():
+    return pytest.importorskip("transformers")
+
+
+@pytest.mark.filterwarnings("ignore:.*does not use")
+@pytest.mark.parametrize("file", ["config.json", "model.safetensors.index.json", "part-0.safetensors"])
+def test_checkpoints(file, tmp_path, transformers):
+    made = checkpoints.checkpoint(checkpoints.ct_packed(symmetric=False, reordered=True))
+    load(path := made.save(tmp_path, shards=2) / file)  # what it imports is no part of the limits
+    damaged = damage.damaged_json if file.endswith("json") else damage.damaged_safetensors
+
+    for model in outcomes(load, path, gs.CheckpointError, 30, damaged):
+        assert not any(tensor.is_meta for tensor in (*model.parameters(), *model.buffers()))
+
+
+def assert_refused(path, message):
+    with damage.within_limits(seconds=10), pytest.raises(gs.CheckpointError, match=f"{path.name}: .*{message}"):
+        load(path)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [r"(?:(.)|(.)|.)*\1\2[!?]", "a{99999999999}", "((a{999}){999}){999}", "(" * 999 + ")" * 999],
+    ids=range(4),
+)
+def test_a_pattern_that_would_never_end(pattern, tmp_path, transformers, monkeypatch):
+    monkeypatch.setattr("gemmsmith._checkpoints.patterns._SECONDS", 0.02)
+    for scheme, field, value in (
+        (checkpoints.ct_packed(), "ignore", [f"re:{pattern}"]),
+        (checkpoints.gptq(), "dynamic", {pattern: {}}),
+    ):
+        made = checkpoints.checkpoint(scheme)
+        made.config["quantization_config"][field] = value
+        assert_refused(made.save(tmp_path) / "config.json", f"{field} holds {re.escape(repr(pattern[:200]))}")
+
+
+@pytest.mark.parametrize("number", ["²", "9" * 5000], ids=["superscript", "long"])
+def test_a_name_with_digits_that_are_no_number(number, tmp_path, transformers):
+    made = checkpoints.checkpoint()
+    made.tensors[f"model.layers.{number}.weight"] = torch.ones(1)
+    assert_refused(made.save(tmp_path) / "model.safetensors", "not the name of any")
+
+
+def test_json_that_no_reader_could_take(tmp_path, transformers):
+    path = checkpoints.checkpoint().save(tmp_path, shards=2) / "model.safetensors.index.json"
+    path.write_text(path.read_text().replace("part-0", r"\ud800"))
+    assert_refused(path, "not the name of a file")
+    path.write_text('{"a":' * 600 + "1" + "}" * 600)
+    assert_refused(path, "deeper than the limit")
+    with path.open("wb") as file:
+        file.truncate(4 << 30)
+    assert_refused(path, "larger than the limit")
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "message"),
+    [
+        ("gptj", {"n_positions": 10**9}, "embed_positions"),
+        ("gpt_neo", {"attention_types": [[["local"], 10**12]]}, "attention_types"),
+    ],
+)
+def test_a_size_that_no_stored_tensor_bounds(kind, changes, message, tmp_path, transformers):
+    made = checkpoints.checkpoint()
+    made.config = {"model_type": kind, "n_layer": 1, **changes}
+    assert_refused(made.save(tmp_path) / "config.json", message)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gemmsmith._checkpoints import stored
 from gemmsmith._checkpoints.files import FLOATS, INTEGERS, Entry
+from gemmsmith._checkpoints.patterns import matcher
 from gemmsmith._checkpoints.settings import Settings
 from gemmsmith._checkpoints.stored import FP8, Decode, Decoded, Layer, Reader
 from gemmsmith._formats import E4M3, E8M0, Format, has_outer_scale, scales_shape
@@ -28,6 +29,7 @@ LAYOUTS = {
 _SCALES = {"nvfp4-pack-quantized": E4M3, "mxfp4-pack-quantized": E8M0, "mxfp8-quantized": E8M0}
 _WEIGHT_STRATEGIES = ("tensor", "channel", "group", "block", "tensor_group")
 _INPUT_STRATEGIES = ("tensor", "token", "group", "block", "tensor_group")
+_Targets = dict[str, Callable[[str], bool] | None]  # each name, class or pattern, with a pattern's matcher
 
 
 @dataclass(frozen=True)
@@ -45,43 +47,39 @@ def reader(settings: Settings) -> Reader:
     if settings.get("sparsity_config", dict, {}):
         settings.section("sparsity_config").choice("format", ["dense"], "dense")
     settings.choice("format", [*LAYOUTS, "mixed-precision", "dense"], None)
-    ignored = _patterns(settings, "ignore")
+    ignored, targets = _targets(settings, "ignore"), _Targets()
     schemes: dict[str, _Scheme] = {}
     if settings.has("config_groups") or not settings.has("kv_cache_scheme"):
         groups = settings.section("config_groups")
         for group in map(groups.section, groups.values):
             if group.has("weights") or group.has("input_activations"):
-                schemes |= dict.fromkeys(_patterns(group, "targets"), _scheme(group, settings))
+                targets |= (own := _targets(group, "targets"))
+                schemes |= dict.fromkeys(own, _scheme(group, settings))
     if schemes:
         settings.choice("quantization_status", ["compressed", "frozen"], "compressed")  # early releases say frozen
 
     def read(layer: Layer) -> Decode:
         if _match(replace(layer, alias=layer.name), ignored):  # `re:.*gate` does not cover Mixtral's w1
             raise settings.error("ignore", f"covers {layer.name}, which is stored quantized.")
-        if (target := _match(layer, list(schemes))) is None:
+        if (target := _match(layer, targets)) is None:
             raise settings.error("config_groups", f"has no targets that cover {layer.name}, which is stored quantized.")
         return _layer(layer, schemes[target])
 
     return read
 
 
-def _patterns(settings: Settings, field: str) -> list[str]:
+def _targets(settings: Settings, field: str) -> _Targets:
     names = settings.names(field)
-    for name in names:
-        try:
-            re.compile(name[3:] if name.startswith("re:") else "")
-        except re.error as error:
-            raise settings.error(field, f"holds {name!r}, which is not a regular expression: {error}") from error
-    return names
+    return {name: matcher(name[3:], settings, field) if name.startswith("re:") else None for name in names}
 
 
-def _match(layer: Layer, targets: list[str]) -> str | None:
+def _match(layer: Layer, targets: _Targets) -> str | None:
     """A name comes first, then a pattern, then a class. Patterns are tried in sorted order, as their writer does."""
     for name in (layer.name, layer.alias):
         if name in targets:
             return name
-    for pattern in sorted(target for target in targets if target.startswith("re:")):
-        if re.match(pattern[3:], layer.name) or re.match(pattern[3:], layer.alias):
+    for pattern, matches in sorted(pair for pair in targets.items() if pair[1]):
+        if matches and (matches(layer.name) or matches(layer.alias)):
             return pattern
     return next((name for name in layer.classes if name in targets), None)
 

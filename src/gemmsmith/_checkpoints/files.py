@@ -19,6 +19,7 @@ from gemmsmith._errors import CheckpointError
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 FLOATS = ("BF16", "F16", "F32", "F64")
 INTEGERS = ("I64", "I32", "I16", "I8", "U8")
+_LONGEST_NAME = 1000
 Shape = tuple[int, ...]
 
 
@@ -81,9 +82,13 @@ def _entries(file: Path, stack: ExitStack) -> dict[str, Entry]:
         handle = stack.enter_context(safe_open(file, "pt", backend="pread"))
         slices = {name: handle.get_slice(name) for name in handle.offset_keys()}
         shared = handle, handle.metadata() or {}
-        return {name: Entry(file, name, s.get_dtype(), tuple(s.get_shape()), *shared) for name, s in slices.items()}
+        entries = {name: Entry(file, name, s.get_dtype(), tuple(s.get_shape()), *shared) for name, s in slices.items()}
     except (SafetensorError, OSError) as error:
         raise CheckpointError(f"{file}: this is damaged, cut short or not a safetensors file: {error}") from error
+    for name in entries:  # transformers takes the digits in a name for numbers
+        if len(name) > _LONGEST_NAME or any(mark.isdigit() and not mark.isdecimal() for mark in name):
+            raise CheckpointError(f"{file}: {name[:200]!r} is not the name of any model's tensor.")
+    return entries
 
 
 def _indexed(weight_map: Settings, stack: ExitStack) -> dict[str, Entry]:
@@ -93,7 +98,9 @@ def _indexed(weight_map: Settings, stack: ExitStack) -> dict[str, Entry]:
         shard = weight_map.get(name, str)
         if shard not in shards:
             file = weight_map.file.parent / shard
-            if "\0" in shard or not _is_inside(weight_map.file.parent, Path(shard)):
+            if not shard.isprintable():
+                raise weight_map.refusal(name, "That is not the name of a file.")
+            if not _is_inside(weight_map.file.parent, Path(shard)):
                 raise weight_map.refusal(name, "That file lies outside the checkpoint's folder.")
             if not os.path.isfile(file):
                 raise weight_map.error(name, f"is in {shard}, and there is no such file.")

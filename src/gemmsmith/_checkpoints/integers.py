@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import re
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from gemmsmith._checkpoints import stored
 from gemmsmith._checkpoints.files import FLOATS, Entry
+from gemmsmith._checkpoints.patterns import matcher
 from gemmsmith._checkpoints.settings import Settings
 from gemmsmith._checkpoints.stored import Decode, Decoded, Layer, Reader
 from gemmsmith._formats import Format, scales_shape
@@ -26,7 +27,7 @@ def gptq(settings: Settings) -> Reader:
     overrides = _overrides(settings)
 
     def read(layer: Layer) -> Decode:
-        own = next((own for pattern, own in overrides if pattern.match(layer.name)), settings)
+        own = next((own for matches, own in overrides if matches(layer.name)), settings)
         format, is_reordered = _gptq_scheme(own)
         bits, (rows, depth) = format.bits, layer.shape
         codes = layer.take("qweight", ["I32"], (stored.words(depth, bits), rows))
@@ -53,19 +54,15 @@ def _gptq_scheme(settings: Settings) -> tuple[Format, bool]:
     return format, settings.get("desc_act", bool, False)
 
 
-def _overrides(settings: Settings) -> list[tuple[re.Pattern[str], Settings]]:
+def _overrides(settings: Settings) -> list[tuple[Callable[[str], bool], Settings]]:
     """GPTQModel's settings for single layers. Patterns that start with `-:` name dense ones."""
     if not settings.has("dynamic"):
         return []
     dynamic, found = settings.section("dynamic"), []
     for pattern in dynamic.values:
         if not pattern.startswith("-:"):
-            own = dynamic.section(pattern)
-            try:
-                compiled = re.compile(pattern.removeprefix("+:"))
-            except re.error as error:
-                raise dynamic.error(pattern, f"is not a regular expression: {error}") from error
-            found.append((compiled, Settings(own.file, settings.values | own.values, own.prefix)))
+            own, matches = dynamic.section(pattern), matcher(pattern.removeprefix("+:"), settings, "dynamic")
+            found.append((matches, Settings(own.file, settings.values | own.values, own.prefix)))
     return found
 
 

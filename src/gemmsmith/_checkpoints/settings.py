@@ -11,6 +11,7 @@ from typing import Any
 from gemmsmith._errors import CheckpointError
 
 _KINDS = {bool: "true or false", int: "a whole number", str: "text", list: "a list", dict: "an object"}
+_MOST_BYTES, _MOST_LEVELS = 128 << 20, 32
 _REQUIRED: Any = object()
 
 
@@ -27,9 +28,13 @@ class Settings:
         if not file.is_file():
             raise CheckpointError(f"{file}: there is no such file.")
         try:
+            if file.stat().st_size > _MOST_BYTES:
+                raise ValueError(f"it is larger than the limit of {_MOST_BYTES >> 20} MiB.")
             values = json.loads(file.read_bytes())
         except (OSError, ValueError, RecursionError) as error:
             raise CheckpointError(f"{file}: this cannot be read as JSON: {error}") from error
+        if _is_too_deep(values):
+            raise CheckpointError(f"{file}: this is nested deeper than the limit of {_MOST_LEVELS} levels.")
         if not isinstance(values, dict):
             raise CheckpointError(f"{file}: this must hold a JSON object, not {_shown(values)}.")
         return Settings(file, values)
@@ -82,6 +87,15 @@ class Settings:
         if len(sizes) != 2 or not all(type(size) is int and size > 0 for size in sizes):
             raise self.refusal(field, "It must be two positive whole numbers.")
         return sizes[0], sizes[1]
+
+
+def _is_too_deep(value: Any) -> bool:
+    """What reads a config recurses, and may take more frames for a level than the parser did."""
+    level = [value]
+    for _ in range(_MOST_LEVELS):
+        inner = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
+        level = [one for values in inner for one in values]
+    return bool(level)
 
 
 def _shown(value: Any) -> str:

@@ -19,7 +19,8 @@ _STORED_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.flo
 _DROPPED = ("quantization_config", "compression_config", "auto_map", "attn_implementation", "experts_implementation")
 _MOST_SHARED_LAYERS = 1000  # layers that share their weights, as ALBERT's do, may outnumber the tensors
 _MOST_SPARE_LABELS = 100_000  # a config may keep the labels of a head that is gone
-_LAYER_COUNT = re.compile(r"(n|num)_(\w+_)?layers?|(en|de)coder_layers|depth")
+_LAYER_COUNT = re.compile(r"(n|num)_(\w+_)?layers?|(en|de)coder_layers|depths?|attention_types")
+_MOST_COMPUTED_BYTES = 2 << 30  # of one buffer that is not stored, so that no file's size bounds it
 
 
 def dtype_of(config: Settings, tensors: Tensors) -> torch.dtype:
@@ -56,6 +57,10 @@ def build(config: Settings, tensors: Tensors, dtype: torch.dtype, source: str) -
                 raise config.refusal(field, "transformers does not know that name.") from error
         problem = f"{type(error).__name__}: {error}"
         raise CheckpointError(f"{config.file}: no {model_class.__name__} can be built from this. {problem}") from error
+    stored = model.state_dict(keep_vars=True)
+    for name, buffer in model.named_buffers():
+        if name not in stored and buffer.nbytes > _MOST_COMPUTED_BYTES:
+            raise CheckpointError(f"{config.file}: its sizes make {name} {list(buffer.shape)}, which is too large.")
     if model.can_generate() and (file := config.file.with_name("generation_config.json")).exists():
         model.generation_config = _generation_config(file)
     return model.eval()
@@ -64,7 +69,7 @@ def build(config: Settings, tensors: Tensors, dtype: torch.dtype, source: str) -
 def _cleaned(config: Settings, most_layers: int, most_labels: int) -> dict[str, Any]:
     """transformers makes an object for each layer and label, so a wild count would fill the memory."""
     for field, count in config.values.items():
-        if type(count) is int and _LAYER_COUNT.fullmatch(field) and count > most_layers:
+        if _LAYER_COUNT.fullmatch(field) and _largest(count) > most_layers:
             raise config.refusal(field, "The checkpoint has fewer tensors than that.")
     if config.get("num_labels", int, 0) > most_labels:
         raise config.refusal("num_labels", "No tensor of the checkpoint is that long.")
@@ -74,6 +79,11 @@ def _cleaned(config: Settings, most_layers: int, most_labels: int) -> dict[str, 
         for field, value in config.values.items()
         if field.lstrip("_").removesuffix("_internal") not in _DROPPED
     }
+
+
+def _largest(value: Any) -> int:
+    """Of a count, or of a list that has one for each stage."""
+    return max(map(_largest, value), default=0) if isinstance(value, list) else value if type(value) is int else 0
 
 
 def _model_class(config: Settings, config_class: Any) -> Any:
