@@ -33,8 +33,12 @@ def assert_trains(function, machine):
 
 @pytest.mark.parametrize("backend", ["hopper", "triton"])
 def test_a_kernel_holds_500_ops(backend, values_only):
+    """So long a kernel may spill a few registers, which `Machine.check` forbids."""
     with Machine(backend) as machine:
-        machine.check(gs.linear, *machine.operands(20, 32, 16), five_hundred_ops, machine.randn(32, scale=0.01))
+        (x, w), shift = machine.operands(20, 32, 16), machine.randn(32, scale=0.01)
+        got = machine.linear(x, w, five_hundred_ops, shift)
+
+    assert_close(got, five_hundred_ops(x.double() @ w.double().T, shift.double()))
 
 
 @pytest.mark.thorough(machine=["hopper"])
