@@ -116,12 +116,20 @@ class Entry(NamedTuple):
 class Table:
     """Which configs to use for which calls. `tune`, `Table.load` and `import_table` make one, and it never changes."""
 
-    def __init__(self, entries: Iterable[Entry] = (), name: str = "the table", note: str | None = None) -> None:
-        """Of entries with one key, the last stays."""
+    def __init__(self, entries: Iterable[Entry] = (), /) -> None:
+        """Takes entries of other tables. Of those with one key, the last stays."""
         if isinstance(entries, str | os.PathLike | dict):
             raise TypeError("Read a file with Table.load, and Inductor's dict with compat.inductor.import_table.")
         self._entries = tuple({entry.identity: entry for entry in entries}.values())
-        self._name, self._note = name, note
+        self._name = "the table"
+        self._note: str | None = None
+
+    @staticmethod
+    def _of(entries: Iterable[Entry], *, name: str | None = None, note: str | None = None) -> Table:
+        """Messages call the table by its `name`, and its file keeps the `note`."""
+        table = Table(entries)
+        table._name, table._note = name or table._name, note
+        return table
 
     @staticmethod
     def load(path: File) -> Table:
@@ -136,7 +144,7 @@ class Table:
                         raise TableError(f"it has the same key as entries[{first}]. Join their configs, or drop one.")
                 except TableError as error:
                     raise TableError(f"entries[{place}]: {error}") from None
-        return Table(entries, os.fspath(path), note)
+        return Table._of(entries, name=os.fspath(path), note=note)
 
     def save(self, path: File) -> None:
         """Writes JSON, and replaces the file in one step."""
@@ -152,7 +160,7 @@ class Table:
             kinds = {(entry.key, entry.inductor is None) for entry in table}
             entries = [*(entry for entry in entries if (entry.key, entry.inductor is not None) not in kinds), *table]
         notes = dict.fromkeys(line for table in (self, *others) for line in (table._note or "").splitlines())
-        return Table(entries, note="\n".join(notes) or None)
+        return Table._of(entries, note="\n".join(notes) or None)
 
     def __len__(self) -> int:
         return len(self._entries)

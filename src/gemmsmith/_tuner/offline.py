@@ -108,7 +108,7 @@ def widened(table: Table) -> Table:
             fewest = max(below + 1, min(by_rows[most].m[0], 1 + most // 2 if most > ONE_TILE else 1))
             if (wider := shared._replace(m=(fewest, most))) not in taken:
                 keys[by_rows[most]] = wider
-    return Table((entry._replace(key=keys.get(entry.key, entry.key)) for entry in table), note=table._note)
+    return Table._of((entry._replace(key=keys.get(entry.key, entry.key)) for entry in table), note=table._note)
 
 
 def _for_any_rows(key: Key) -> Key:

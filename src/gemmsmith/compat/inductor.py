@@ -62,7 +62,7 @@ def import_table(dict_or_path: Mapping[str, Any] | File) -> Table:
                     with document.within(f"configs[{place}]"):
                         made.append(_imported(config))
             entries.append(Entry(key, tuple(made), inductor=text))
-    return Table(entries, name)
+    return Table._of(entries, name=name)
 
 
 def export_table(table: Table | File) -> dict[str, list[dict[str, Any]]]:
