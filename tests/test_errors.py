@@ -70,7 +70,7 @@ def test_bad_input_is_named_and_nothing_is_written(error, message, args, options
         ({"block_m": 256, "block_n": 256}, "block_m=256 by block_n=256.*registers"),
         ({"block_m": 192, "block_n": 64, "pingpong": False}, "block_m=192 needs pingpong"),
         ({"split_k": 0}, "split_k=0"),
-        ({"cluster_m": 2, "cluster_n": 2}, "cluster_m and cluster_n"),
+        ({"cluster_m": 2, "cluster_n": 4}, "cluster_m times cluster_n"),
         ({"block_m": 128, "block_n": 256, "stages": 6}, "stages=6.*shared memory"),
         ({"block_n": 48}, "block_n must be a multiple of 32"),
         ({"block_k": 32}, "block_k=32"),

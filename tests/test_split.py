@@ -110,7 +110,9 @@ def test_explain_tells_how_much_memory_the_shares_take(explained, backend, share
     assert int(found.replace(",", "")) == pytest.approx(shares * 4096 * 4096 * 4, rel=0.02)
 
 
-@pytest.mark.parametrize(("size", "config"), [(2**24, None), (2**18, {"block_m": 64, "block_n": 16, "split_k": 40})])
+@pytest.mark.parametrize(
+    ("size", "config"), [(2**24, None), (2**18, {"block_m": 64, "block_n": 16, "cluster_n": 1, "split_k": 40})]
+)
 def test_more_jobs_than_a_kernel_can_count(explained, size, config):
     with pytest.raises(ValueError, match="a kernel can count 2147483647"):
         explained(size, size, 4096, config=config)

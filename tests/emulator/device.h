@@ -39,6 +39,7 @@ u64 shuffle(u32 mask, u64 bits, int source);
 u32 multiply_add_pairs(u32 a, u32 b, u32 c, bool is_bf16);
 void load_box(u32 to, const TensorMap& map, u32 barrier, Corner corner, u32 blocks);
 void store_box(const TensorMap& map, u32 from, Corner corner);
+void store_matrix(u32 to, const u32 (&pairs)[4], bool transposed), load_matrix(u32 from, u32 (&pairs)[4], bool transposed);
 void commit(Queue queue), await(Queue queue, u32 pending), await_products(u32 pending), wgmma(Product product);
 }  // namespace emulator
 
@@ -84,14 +85,15 @@ void arrive_after_copies(u32 barrier);
 inline void copy_4_bytes(u32 to, const void* from, int bytes) { emulator::copy_by_lane(to, from, bytes, 4); }
 inline void copy_16_bytes(u32 to, const void* from, int bytes) { emulator::copy_by_lane(to, from, bytes, 16); }
 inline void copy_ahead(u32 to, const void* from, int bytes) { copy_16_bytes(to, from, bytes); }
-void store_matrix(u32 to, const u32 (&pairs)[4]), load_matrix(u32 from, u32 (&pairs)[4]);
+template <bool Transposed = false> void store_matrix(u32 to, const u32 (&pairs)[4]) { emulator::store_matrix(to, pairs, Transposed); }
+template <bool Transposed = false> void load_matrix(u32 from, u32 (&pairs)[4]) { emulator::load_matrix(from, pairs, Transposed); }
 
 template <bool Multicast>
-void load_box(u32 to, const TensorMap& map, u32 barrier, u64 policy, auto... at) {
-  emulator::load_box(to, map, barrier, {sizeof...(at), {int(at)...}}, Multicast ? 3 : 0);
+void load_box(u32 to, const TensorMap& map, u32 barrier, u32 blocks, u64 policy, auto... at) {
+  emulator::load_box(to, map, barrier, {sizeof...(at), {int(at)...}}, Multicast ? blocks : 0);
 }
 
-void load_window(u32 to, const TensorMap& map, u32 barrier, auto... at) { load_box<false>(to, map, barrier, 0, at...); }
+void load_window(u32 to, const TensorMap& map, u32 barrier, auto... at) { load_box<false>(to, map, barrier, 0, 0, at...); }
 
 void store_box(const TensorMap& map, u32 from, auto... at) { emulator::store_box(map, from, {sizeof...(at), {int(at)...}}); }
 

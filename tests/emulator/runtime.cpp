@@ -192,11 +192,23 @@ void await_products(u32 pending) {
   }
 }
 
-// Register i of a lane is its share of one row of the i-th 8 x 8 matrix. Lane 8i + r has offered the address of row r.
-static u32 matrix_offset(const u64* rows, int i) {
-  const u32 row = rows[8 * i + lane() / 4];
-  shared(row, 16, 16);
-  return row + lane() % 4 * 4;
+// Register i of a lane holds two elements of one row of the i-th 8 x 8 matrix, or of one column if it is transposed.
+// Lane 8i + r has offered the address of row r.
+static void each_element(const char* name, u32 own_row, bool transposed, auto visit) {
+  const u64* rows = converge(name, own_row);
+  for (int i = 0; i < 8; ++i) {
+    const u32 down = lane() / 4, across = lane() % 4 * 2 + i % 2, row = rows[i / 2 * 8 + (transposed ? across : down)];
+    shared(row, 16, 16);
+    visit(i, row + 2 * (transposed ? down : across));
+  }
+}
+
+void store_matrix(u32 to, const u32 (&pairs)[4], bool transposed) {
+  each_element("stmatrix", to, transposed, [&](int i, u32 at) { memcpy(shared(at, 2, 2), (const char*)pairs + 2 * i, 2), note_write(at, 2); });
+}
+
+void load_matrix(u32 from, u32 (&pairs)[4], bool transposed) {
+  each_element("ldmatrix", from, transposed, [&](int i, u32 at) { memcpy((char*)pairs + 2 * i, shared(at, 2, 2), 2); });
 }
 
 }  // namespace emulator
@@ -253,14 +265,4 @@ void arrive_after_copies(u32 offset) {
     for (auto& copy : copies) copy();
     return update(barrier, 1, 0), 0;
   });
-}
-
-void store_matrix(u32 to, const u32 (&pairs)[4]) {
-  const u64* rows = converge("stmatrix", to);
-  for (int i = 0; i < 4; ++i) shared<u32>(matrix_offset(rows, i)) = pairs[i], note_write(matrix_offset(rows, i), 4);
-}
-
-void load_matrix(u32 from, u32 (&pairs)[4]) {
-  const u64* rows = converge("ldmatrix", from);
-  for (int i = 0; i < 4; ++i) pairs[i] = shared<u32>(matrix_offset(rows, i));
 }

@@ -88,7 +88,8 @@ def _hopper_tiles(ranking: Ranking) -> Iterator[Fields]:
         config, least = candidate.config, least or candidate.microseconds
         if candidate.microseconds > SLOWEST * least:
             return
-        kind = config.block_m, config.block_k, config.pingpong, config.cluster_m, config.cluster_n, config.split_k > 1
+        cluster = (config.cluster_m, config.cluster_n) if config.cluster < 4 else None
+        kind = config.flipped, config.block_m, config.block_k, config.pingpong, cluster, config.split_k > 1
         if place < BY_ESTIMATE or kind not in kinds:
             yield config.fields
         kinds.add(kind)
@@ -103,7 +104,7 @@ def _hopper_variations(fields: Fields, prepared: Prepared) -> Iterator[Fields]:
     free = {name: value for name, value in fields.items() if name != "stages"}
     splits = (1, split // 2, split - 1, 2 * split) if split > 1 else (2, 4)
     yield from ({**free, "split_k": other} for other in splits if 4 * other <= prepared.task.depth)
-    for cluster_m, cluster_n in ((1, 1), (2, 1), (1, 2)):
+    for cluster_m, cluster_n in ((1, 1), (2, 1), (1, 2), (2, 2)):
         if (cluster_m, cluster_n) != (fields["cluster_m"], fields["cluster_n"]):
             yield {**fields, "cluster_m": cluster_m, "cluster_n": cluster_n}
 

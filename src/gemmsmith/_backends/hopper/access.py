@@ -26,14 +26,17 @@ Path = Literal[
     "RowVector",
     "ColumnVector",
     "BulkMatrix",
+    "FlippedMatrix",
     "GatheredMatrix",
     "Scattered",
     "BulkOutput",
+    "FlippedOutput",
     "ShiftedOutput",
     "ScatteredOutput",
     "CoarseOutput",
 ]
-MATRICES: tuple[Path, ...] = ("BulkMatrix", "GatheredMatrix")
+MATRICES: tuple[Path, ...] = ("BulkMatrix", "FlippedMatrix", "GatheredMatrix")
+BULK_OUTPUTS: tuple[Path, ...] = ("BulkOutput", "FlippedOutput")
 FULL_OUTPUTS: tuple[Path, ...] = ("BulkOutput", "ShiftedOutput", "ScatteredOutput")  # fastest first
 SLOT_BYTES = 8  # for each group, over the outputs that are stored together
 
@@ -78,7 +81,7 @@ class Traffic:
     def bulk_batches(self) -> list[list[Access]]:
         """The outputs that share a slot. The swizzle wants each window aligned to its size: largest first."""
         batches: list[list[Access]] = []
-        for access in sorted((a for a in self.writes if a.path == "BulkOutput"), key=lambda a: -a.group_bytes):
+        for access in sorted((a for a in self.writes if a.path in BULK_OUTPUTS), key=lambda a: -a.group_bytes):
             if not batches or sum(a.group_bytes for a in (*batches[-1], access)) > SLOT_BYTES:
                 batches.append([])
             batches[-1].append(access)

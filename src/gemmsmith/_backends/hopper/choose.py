@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from gemmsmith._backends.hopper import nvrtc, partials
-from gemmsmith._backends.hopper.config import CHOICES, Config, check_fields, clusters, conflict, tile_groups
+from gemmsmith._backends.hopper.config import CHOICES, Config, check_fields, clusters, conflict, oriented, tile_groups
 from gemmsmith._backends.hopper.cost import LAUNCH
 from gemmsmith._backends.hopper.emit import emit
 from gemmsmith._backends.hopper.emit_finish import emit_finish
@@ -62,6 +62,7 @@ def among(
 
 
 def sources(task: Task, candidate: Candidate) -> Iterator[Source]:
+    task = oriented(task, candidate.config)
     buffers = _buffers(task, candidate)
     yield (first := emit(task, candidate.config, candidate.staging, buffers))
     if task.plan.finals:
@@ -69,6 +70,7 @@ def sources(task: Task, candidate: Candidate) -> Iterator[Source]:
 
 
 def scratch(task: Task, candidate: Candidate) -> tuple[int, ...]:
+    task = oriented(task, candidate.config)
     config, sizes = candidate.config, [buffer.bytes for buffer in _buffers(task, candidate).values()]
     return (*sizes, workspace_bytes(config, schedule(config, task))) if needs_workspace(config, task) else tuple(sizes)
 

@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from gemmsmith._backends.hopper.demand import Demand
 from gemmsmith._backends.hopper.feed import Feed
 from gemmsmith._backends.hopper.task import Task
@@ -34,6 +36,7 @@ class Config:
     block_k: int = 64
     split_k: int = 1
     split_all: bool = False  # or else only the sums of the last, partial wave of tiles
+    flipped: bool = False  # the other fields describe the transposed product
     feed: Feed = PLAIN  # the task's, which cannot be pinned
 
     @property
@@ -43,6 +46,11 @@ class Config:
     @property
     def cluster(self) -> int:
         return self.cluster_m * self.cluster_n
+
+    @property
+    def held_n(self) -> int:
+        """The columns that registers and stages have room for. A flipped kernel serves four values of `block_n`."""
+        return -(-self.block_n // 64) * 64 if self.flipped else self.block_n
 
     @property
     def consumers(self) -> int:
@@ -58,7 +66,7 @@ class Config:
     @property
     def accumulators(self) -> int:
         """A thread's, as the epilogue finds them."""
-        return self.consumer_rows * self.block_n // 128
+        return self.consumer_rows * self.held_n // 128
 
     @property
     def sums(self) -> int:
@@ -69,7 +77,7 @@ class Config:
     def wgmma_n(self) -> int:
         """A promoted sum takes registers for one more slab, or for half of one."""
         is_halved = self.feed.kind == "promoted" and self.accumulators + self.block_n // 2 > MAX_PROMOTED
-        return self.block_n // (1 + is_halved)
+        return self.held_n // (1 + is_halved)
 
     @property
     def stagger(self) -> int:
@@ -90,7 +98,7 @@ class Config:
         if self.feed.is_swapped:
             lines = (self.block_n * max(self.block_k // self.feed.scale_terms, 1),) * 2
         return (
-            self.block_m * self.line_bytes[0] + self.block_n * self.line_bytes[1],
+            self.block_m * self.line_bytes[0] + self.held_n * self.line_bytes[1],
             first * lines[0],
             second * lines[1],
         )
@@ -108,13 +116,14 @@ CHOICES: dict[str, tuple[range | tuple[int, ...], str]] = {
     ),
     "block_n": (range(16, 257, 16), "a multiple of 16, up to the tensor cores' limit of 256"),
     "pingpong": ((False, True), "True or False"),
-    "cluster_m": ((1, 2), "1 or 2, as blocks share loads in pairs"),
-    "cluster_n": ((1, 2), "1 or 2, as blocks share loads in pairs"),
+    "cluster_m": ((1, 2, 4), "1, 2 or 4"),
+    "cluster_n": ((1, 2, 4), "1, 2 or 4"),
     "stages": (range(2, MAX_STAGES + 1), f"from 2 to {MAX_STAGES}"),
     "band": (range(1, 1025), "from 1 to 1024"),
     "block_k": ((64, 128, 256), "64 for 16-bit operands, 128 for 8-bit ones, and 64, 128 or 256 for a decoded weight"),
     "split_k": (range(1, 65), "from 1 to 64"),
     "split_all": ((False, True), "True or False"),
+    "flipped": ((False, True), "True or False"),
 }
 
 
@@ -146,9 +155,13 @@ def conflict(config: Config, demand: Demand) -> str | None:
         if (value := getattr(config, name)) not in (allowed := choices(name, config.feed)):
             return f"{name}={value} does not suit these operands, which take {' or '.join(map(str, allowed))}"
     if config.block_m < 64 and config.cluster_n > 1:
-        return "cluster_n=2 needs a block_m of 64 or more"
-    if config.cluster > 2:
-        return "cluster_m and cluster_n cannot both be 2: larger clusters leave multiprocessors idle"
+        return f"cluster_n={config.cluster_n} needs a block_m of 64 or more"
+    if config.cluster > 4:
+        return "cluster_m times cluster_n must be 4 at most: larger clusters leave multiprocessors idle"
+    if config.cluster > 2 and (demand.ragged or demand.listed or config.feed.kind != "plain"):
+        return "cluster_m times cluster_n must be 2 at most for a grouped product, a decoded weight or a promoted sum"
+    if config.block_n % (8 * config.cluster_m):
+        return f"with cluster_m={config.cluster_m}, block_n must be a multiple of {8 * config.cluster_m}"
     if (demand.ragged or demand.listed) and config.split_k > 1:
         return "split_k must be 1: the sums of a grouped product are not split"
     if demand.gathers and (config.block_m > 128 or config.cluster_n > 1):
@@ -175,6 +188,16 @@ def conflict(config: Config, demand: Demand) -> str | None:
     return None
 
 
+def oriented(task: Task, config: Config) -> Task:
+    """The product that the config describes."""
+    return task.flipped if config.flipped and task.flipped else task
+
+
+def cluster_room(multiprocessors: Any, cluster: Any) -> Any:
+    """How many clusters run at once. Those of four must lie within a part of the chip: 30 fit in an H100's 132."""
+    return np.maximum((multiprocessors - (cluster > 2) * (multiprocessors // 11)) // cluster, 1)
+
+
 def tile_groups(config: Config, task: Task) -> int:
     return config.block_n // task.plan.columns.parts
 
@@ -183,6 +206,8 @@ def boxes(config: Config, demand: Demand) -> tuple[int, int]:
     """How many rows of A, and columns of B, one request to the copy engine takes."""
     strip = config.block_n if demand.interleaved else math.gcd(config.block_n // demand.parts, demand.repeating_run)
     a = config.block_m // config.cluster_n if demand.a_k_major else 64
+    if config.flipped:
+        return a, config.held_n // config.cluster_m
     a = math.gcd(a, 64) if demand.ragged else a  # a group's last tile loads only the boxes that it needs
     return a, math.gcd(strip, config.block_n // config.cluster_m if demand.b_k_major else 64)
 

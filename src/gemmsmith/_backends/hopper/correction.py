@@ -45,6 +45,7 @@ def features(
     def at(values: Any) -> Array:
         return np.asarray(np.broadcast_to(values, found.nanoseconds.shape)[places])
 
+    sizes = sizes.seen_by(k)
     total, splits, waves = at(found.nanoseconds), at(found.splits), at(found.waves)
     down, across = at(found.down), at(found.across)
     tiles_down = at(sizes.m / k.block_m)
@@ -53,7 +54,7 @@ def features(
         *map(log, (at(k.stages), at(k.step_groups), total, splits, waves, down, across, at(sizes.depth) / splits)),
         *(waves == 1, minimum(at(found.tiles / sizes.multiprocessors) * splits, 1)),
         *(minimum(tiles_down, 1), at(k.cluster_m) - np.ceil(tiles_down) / down),
-        *map(at, (not demand.a_k_major, (not demand.b_k_major) * 64 / k.b_box)),
+        *map(at, (1 - k.a_k_major, (1 - k.b_k_major) * 64 / k.b_box)),
         *(at(bound) / total for bound in found.bounds.values()),
     ]
     return np.stack(columns, axis=1, dtype=float)

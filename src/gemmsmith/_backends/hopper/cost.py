@@ -8,13 +8,13 @@ on cold inputs. Several stand for more than their names say, so they hold only t
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ceil, floor, maximum, minimum, where
 from numpy.typing import NDArray
 
-from gemmsmith._backends.hopper.config import Config, boxes, slab_rows
+from gemmsmith._backends.hopper.config import Config, boxes, cluster_room, slab_rows
 from gemmsmith._backends.hopper.demand import Demand
 from gemmsmith._backends.hopper.schedule import HELPED_BYTES
 from gemmsmith._backends.hopper.staging import Staging, registers
@@ -25,6 +25,7 @@ Array = NDArray[np.float64]
 LAUNCH = 1000.0
 FIRST_STAGE = 2.41  # what a tile's lines add at the start, each
 CLUSTER_LAUNCH = 430.0
+QUAD_LAUNCH = 200.0  # on top, for a cluster of four
 # For each stage. A line is 128 bytes of a row of A or a column of B.
 CYCLE = 0.435  # of the tensor cores
 HEAT = 0.324  # what the clock loses with every multiprocessor busy
@@ -46,6 +47,7 @@ DRIFT = 0.0572  # what blocks that share no loads lose, as they fall out of step
 # For each epilogue of a warp.
 TILE = 223.0
 WINDOW = 102.0
+FLIPPED_WINDOW = 140.0
 INSTRUCTION = 0.835  # by itself
 CONTENDED_INSTRUCTION = 1.27  # while the other consumer keeps the tensor cores busy
 SPECIAL = 5.49
@@ -109,6 +111,13 @@ class Sizes(NamedTuple):
         sizes = (m, operands.groups, depth, batches)
         return Sizes(*sizes, *straddles, target.multiprocessors, target.bytes_per_ns)  # type: ignore[call-arg]
 
+    def seen_by(self, k: Kernels) -> Sizes:
+        """A flipped kernel's rows are the product's columns."""
+        pairs = {"m": "groups", "groups": "m", "a_straddles": "b_straddles", "b_straddles": "a_straddles"}
+        own: dict[str, Any] = self._asdict()
+        own |= {name: where(k.flipped, own[other], own[name]) for name, other in pairs.items()}
+        return Sizes(**own)
+
 
 class Kernels(NamedTuple):
     """Each field has one row for each kernel."""
@@ -130,6 +139,9 @@ class Kernels(NamedTuple):
     load_steps: Array
     unroll: Array
     registers: Array
+    flipped: Array
+    a_k_major: Array
+    b_k_major: Array
 
     @staticmethod
     def of(ways: Sequence[tuple[Config, Staging]], demand: Demand) -> Kernels:
@@ -137,10 +149,12 @@ class Kernels(NamedTuple):
             (
                 *(c.block_m, c.block_n, c.wgmma_n, slab_rows(c, demand), c.line_bytes[0] / 128),
                 *(c.pingpong, c.cluster_m, c.cluster_n, c.stages),
-                *(c.consumers, c.accumulators, *boxes(c, demand)),
-                *(s.step_groups, s.load_steps, s.unroll, registers(c, demand, s)),
+                *(c.consumers, c.accumulators, *boxes(c, own)),
+                *(s.step_groups, s.load_steps, s.unroll, registers(c, own, s)),
+                *(c.flipped, own.a_k_major, own.b_k_major),
             )
             for c, s in ways
+            if (own := demand.flipped if c.flipped else demand)
         ]
         return Kernels(*np.array(rows, dtype=float).T[:, :, None])
 
@@ -161,7 +175,7 @@ class Estimates(NamedTuple):
 
 def estimate(k: Kernels, demand: Demand, sizes: Sizes, split_k: Array, split_all: bool) -> Estimates:
     """Each kernel's time with each `split_k`. The jobs are dealt as `schedule` deals them."""
-    cluster, groups = k.cluster_m * k.cluster_n, k.block_n / demand.parts
+    sizes, cluster, groups = sizes.seen_by(k), k.cluster_m * k.cluster_n, k.block_n / demand.parts
     down, across = ceil(sizes.m / (k.block_m * k.cluster_m)), ceil(sizes.groups / (groups * k.cluster_n))
     products, b_share = _products(k, demand), demand.feed.bits[1] / demand.feed.bits[0]
     if demand.ragged == "rows":  # a group's last tile is half full on average, and its empty slabs are skipped
@@ -175,7 +189,7 @@ def estimate(k: Kernels, demand: Demand, sizes: Sizes, split_k: Array, split_all
         products = products * (down - 1 + minimum(ceil(last_rows / k.slab_rows) / slabs, 1)) / down
     if demand.feed.is_swapped:
         products = _blend(products, DECODE * k.block_n, sharpness=DECODE_BLEND) + SWAPPED_STAGE / k.lines
-    count, room = down * across * sizes.batches, floor(sizes.multiprocessors / cluster)
+    count, room = down * across * sizes.batches, cluster_room(sizes.multiprocessors, cluster)
     whole = 0 * count if split_all else floor(count / room)
     rest = count - whole * room
     splits = minimum(
@@ -211,12 +225,11 @@ def estimate(k: Kernels, demand: Demand, sizes: Sizes, split_k: Array, split_all
     memory = moved / sizes.bytes_per_ns * (MEMORY + NARROW_STREAM * (1 - where(whole, 1, busy)))
     drift = 1 + DRIFT * (cluster == 1) * minimum(sizes.depth / 128, 1) * minimum(whole / 8, 1) * loading / steady
     total = _blend(whole * steady * drift + ends, memory + sharing / 2, sharpness=MEMORY_BLEND)
-    total = (LAUNCH + FIRST_STAGE * (rows + k.block_n) + CLUSTER_LAUNCH * (cluster - 1) + total) * where(
-        k.registers > 226, SPILL, 1
-    )
+    total = total + LAUNCH + FIRST_STAGE * (rows + k.block_n) + CLUSTER_LAUNCH * (cluster > 1)
+    total = (total + QUAD_LAUNCH * (cluster > 2)) * where(k.registers > 226, SPILL, 1)
     total = total * where(split_k > 1, SHARING_CODE, 1)
     total = total * where((k.step_groups == 16) & (k.accumulators > 64), NARROW_STEPS, 1)
-    total = total * where(demand.b_k_major, 1, where(k.b_box < 64, NARROW_BOXES, 1))
+    total = total * where(k.b_k_major, 1, where(k.b_box < 64, NARROW_BOXES, 1))
     total = total * where((k.stages < 4) & (demand.read_bytes == 0), SHALLOW, 1)
     if demand.ragged == "rows":
         total = total * where(k.block_m == 256, TALL_RAGGED, 1)
@@ -266,18 +279,18 @@ def _loads(
     """What it takes to fill one stage: the slowest of this multiprocessor's port, L2, and the wait for a load."""
     columns = k.block_n * demand.feed.bits[1] / demand.feed.bits[0]  # as lines
     landing = RECEIVED_LINE * (rows + columns) + GATHERED_ROW * rows * demand.gathers
-    landing = landing + FILLED_LINE * minimum(filled, k.block_n / k.cluster_m) * demand.b_k_major
+    landing = landing + FILLED_LINE * minimum(filled, k.block_n / k.cluster_m) * k.b_k_major
     serving, cluster = 0 * landing, k.cluster_m * k.cluster_n
     sides = (
-        (rows, k.block_m, k.cluster_n, k.a_box, demand.a_k_major, sizes.a_straddles, sharers[0]),
-        (columns, k.block_n, k.cluster_m, k.b_box, demand.b_k_major, sizes.b_straddles, sharers[1]),
+        (rows, k.block_m, k.cluster_n, k.a_box, k.a_k_major, sizes.a_straddles, sharers[0]),
+        (columns, k.block_n, k.cluster_m, k.b_box, k.b_k_major, sizes.b_straddles, sharers[1]),
     )
     for lines, size, halves, box, k_major, straddles, readers in sides:
         crowded = where(cluster > halves, CLUSTERED_LINE, CROWDED_LINE) * minimum(readers - 1, 1) / readers**SHARING
         each = (REQUESTED_LINE + crowded + STRADDLING_LINE * straddles) * where(k_major, 1, (64 / box) ** 0.5)
         serving = serving + lines / halves * each * busy
         landing = landing + REQUEST * size / where(k_major, halves, 1) / box
-    latency = LATENCY + CLUSTER_LATENCY * (cluster - 1) + CAPTURE_LATENCY * demand.read_bytes * k.pingpong
+    latency = LATENCY + CLUSTER_LATENCY * (cluster > 1) + CAPTURE_LATENCY * demand.read_bytes * k.pingpong
     in_flight = k.stages - (1.75 if demand.feed.is_swapped else 1)  # which keeps a stage until the next one is decoded
     return _blend(landing, serving, latency / in_flight / k.lines)
 
@@ -287,7 +300,7 @@ def _epilogues(k: Kernels, demand: Demand) -> tuple[Array, Array]:
     elements = k.accumulators / demand.parts
     steps = elements * 2 / k.step_groups
     slots = demand.slots + (1 - k.unroll) * demand.parts
-    waits = TILE + steps * demand.windows * WINDOW
+    waits = TILE + steps * demand.windows * where(k.flipped, FLIPPED_WINDOW, WINDOW)
     waits = waits + (LATE_LOAD * (demand.read_bytes > 0) + LATE_BYTE * demand.read_bytes) * (steps / k.load_steps - 1)
     warps = where(k.pingpong + (k.block_m <= 64), 1, k.consumers)  # on one scheduler
     waits = waits + (SWAPPED_TILE + TRANSPOSED_SUM * k.block_m * k.block_n) * demand.feed.is_swapped

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from gemmsmith._backends.hopper.access import MATRICES, STEP_WIDTHS, Access, Path, Traffic
+from gemmsmith._backends.hopper.access import BULK_OUTPUTS, MATRICES, STEP_WIDTHS, Access, Path, Traffic
 from gemmsmith._backends.hopper.feed import Feed
 from gemmsmith._backends.hopper.operands import Operands
 from gemmsmith._epilogue import scalar
@@ -13,15 +13,17 @@ from gemmsmith._epilogue.plan import Plan
 from gemmsmith._epilogue.reductions import Fold
 from gemmsmith._problem import Ragged
 
-WINDOWED = (*MATRICES, "BulkOutput", "ShiftedOutput", "ScatteredOutput")
+WINDOWED = (*MATRICES, *BULK_OUTPUTS, "ShiftedOutput", "ScatteredOutput")
 # The instructions that it takes to move one element.
 MOVING: dict[Path, float] = {
     "RowVector": 0.1,
     "ColumnVector": 0.3,
     "BulkMatrix": 1.3,
+    "FlippedMatrix": 1.3,
     "GatheredMatrix": 4,
     "Scattered": 12,
     "BulkOutput": 0.7,
+    "FlippedOutput": 0.7,
     "ShiftedOutput": 8,
     "ScatteredOutput": 10,
     "CoarseOutput": 0.2,
@@ -60,6 +62,7 @@ class Demand:
     read_bytes: float  # vectors aside
     written_bytes: float
     listed: bool = False  # it is a member of a list
+    flipped: Demand | None = None  # what the transposed product asks, where a kernel can compute that instead
 
     @property
     def copies(self) -> bool:
@@ -92,9 +95,9 @@ def demand(
         return sum(scalar.CARRIER[access.dtype].itemsize for access in accesses if access.path == path)
 
     def mean(per_segment: Iterable[float]) -> float:
-        return sum(s.count * value for s, value in zip(plan.segments, per_segment, strict=True)) / operands.groups
+        return sum(t.segment.count * value for t, value in zip(traffic, per_segment, strict=True)) / operands.groups
 
-    slots = [sizes(batch, "BulkOutput") for one in traffic for batch in one.bulk_batches()]
+    slots = [sizes(batch, *BULK_OUTPUTS) for one in traffic for batch in one.bulk_batches()]
     waiting: tuple[Path, ...] = ("ShiftedOutput", "ScatteredOutput", "GatheredMatrix")
     # A step's width orders the terms of a reduction, and only the narrowest suits every layout and row count.
     is_ordered = batch_invariant and bool(terms or folds)

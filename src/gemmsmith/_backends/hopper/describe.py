@@ -30,7 +30,8 @@ def summary(candidate: Candidate) -> str:
     schedule = "ping-pong" if config.pingpong else "cooperative" if config.consumers > 1 else "one consumer"
     cluster = f"{config.cluster_m}x{config.cluster_n}"
     split = f", split {config.split_k}" if config.split_k > 1 else ""
-    return f"{config.block_m}x{config.block_n} {schedule}, cluster {cluster}, {config.stages} stages{split}"
+    flipped = ", flipped" * config.flipped
+    return f"{config.block_m}x{config.block_n} {schedule}, cluster {cluster}, {config.stages} stages{split}{flipped}"
 
 
 def traffic(task: Task) -> Iterator[str]:
@@ -44,9 +45,9 @@ def traffic(task: Task) -> Iterator[str]:
 
 def candidates(choice: Choice) -> list[str]:
     candidates = choice.candidates
-    lines = [f"{'config':56}{'tiles':>8}{'waves':>7}{'estimate':>13}  bound by"]
+    lines = [f"{'config':66}{'tiles':>8}{'waves':>7}{'estimate':>13}  bound by"]
     for one in candidates[:SHOWN_CANDIDATES]:
-        lines.append(f"{summary(one):56}{one.tiles:8}{one.waves:7}{one.microseconds:10.1f} us  {one.bound}")
+        lines.append(f"{summary(one):66}{one.tiles:8}{one.waves:7}{one.microseconds:10.1f} us  {one.bound}")
     if len(candidates) > SHOWN_CANDIDATES:
         lines.append(f"and {len(candidates) - SHOWN_CANDIDATES} slower ones")
     return lines

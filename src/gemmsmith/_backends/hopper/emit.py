@@ -43,11 +43,12 @@ def emit(task: Task, config: Config, staging: Staging, buffers: dict[int, Buffer
     if task.problem.pairs:
         dtype, kind = wgmma.PTX_TYPES[task.problem.pairs[0].a.dtype], task.feed.kind
         manner = kind if kind != "plain" else "pingpong" if config.pingpong else "cooperative"
-        name = f"gemmsmith_{dtype}_{config.block_m}x{config.block_n}_{manner}"
+        name = f"gemmsmith_{dtype}_{config.block_m}x{config.held_n}_{manner}" + "_flipped" * config.flipped
         threads, run = 128 * (1 + config.consumers), f"run_product<{operands_type(task.problem, task.feed)}, Epilogue>"
         bounds = f"__launch_bounds__({threads}, 1)"
         bounds += f" __cluster_dims__({config.cluster}, 1, 1)" * (config.cluster > 1)
         headers = f"pipeline operands copying {FEED_HEADERS[kind]} schedule tickets ragged split mainloop"
+        headers += " flipped" * config.flipped
         preamble = wgmma.definition(task, config)
         if task.member:
             name, headers = f"{name}_list", f"list list_schedule {headers}"
@@ -68,11 +69,11 @@ def emit(task: Task, config: Config, staging: Staging, buffers: dict[int, Buffer
 
 
 def _epilogue_constants(task: Task, config: Config, staging: Staging) -> list[dict[str, int]]:
-    operands = task.operands
+    operands, bulk = task.operands, task.by_path("BulkMatrix", "FlippedMatrix")
     return [
         {
             "BLOCK_M": config.block_m,
-            "BLOCK_N": config.block_n,
+            "BLOCK_N": config.held_n,
             "CLUSTER_M": config.cluster_m,
             "CLUSTER_N": config.cluster_n,
         },
@@ -87,7 +88,7 @@ def _epilogue_constants(task: Task, config: Config, staging: Staging) -> list[di
         {"STORES_AT": staging.stores_at, "STORE_SLOTS": staging.store_slots, "STORE_BYTES": staging.store_bytes},
         {"LOADS_AT": staging.loads_at, "LOAD_STEPS": staging.load_steps, "LOAD_BYTES": staging.load_bytes},
         {
-            "BULK_LOAD_BYTES": sum(window_bytes(access, staging.step_groups) for access in task.by_path("BulkMatrix")),
+            "BULK_LOAD_BYTES": sum(window_bytes(access, staging.step_groups) for access in bulk),
             "LOAD_BARRIERS_AT": staging.load_barriers_at,
         },
         {"RINGS_AT": staging.rings_at, "RING_BYTES": staging.ring_bytes},
@@ -95,7 +96,7 @@ def _epilogue_constants(task: Task, config: Config, staging: Staging) -> list[di
         {"EXCHANGE_AT": staging.exchange_at, "EXCHANGE_BYTES": staging.exchange_bytes},
         {"ONLY_IF": -1 if task.only_if is None else task.problem.operands + list(task.layouts).index(task.only_if)},
         {"RAGGED_ROWS": task.problem.has_ragged_rows, "LISTED": task.demand.listed},
-        {"SWAPPED": task.feed.is_swapped, "SCALED": bool(task.problem.scales)},
+        {"FLIPPED": bool(config.flipped), "SWAPPED": task.feed.is_swapped, "SCALED": bool(task.problem.scales)},
         {"INTEGER_SUMS": any(pair.a.dtype == torch.int8 for pair in task.problem.pairs)},
         {"COPYING_WARPS": 2 * task.demand.copies, "PRODUCER_REGISTERS": task.demand.producer_registers},
         {"WATCHDOG": os.environ.get("GEMMSMITH_WATCHDOG") == "1"},
@@ -161,6 +162,7 @@ def _shape(task: Task, config: Config, dealt: Schedule) -> tuple[int, ...]:
         *(problem.m, *depths, run, down, across),
         *itertools.chain(*order),
         *(batched, dealt.read_once, dealt.jobs, dealt.unsplit, *shares, dealt.prefetched, *ragged),
+        config.block_n,
     )
 
 
@@ -176,6 +178,8 @@ def _operand_maps(task: Task, config: Config) -> list[TensorMap]:
     for tensor, operand in enumerate(operands.sides):
         side = min(tensor, 1) if task.problem.second_half else tensor % 2
         box, sharing = boxes(config, task.demand)[side], (config.cluster_n, config.cluster_m)[side]
+        if config.flipped and side:
+            box = config.block_n // sharing
         itemsize, line = operand.itemsize, min(config.line_bytes[side], 128) // operand.itemsize
         batch = [
             (size, itemsize * stride) if stride else (1, ALIGNMENT)
@@ -190,7 +194,7 @@ def _operand_maps(task: Task, config: Config) -> list[TensorMap]:
             )
         strides = (itemsize * operand.pitch, *(stride for _, stride in batch))
         extents = (*sizes, *(size for size, _ in batch))
-        maps.append(TensorMap(tensor, 0, itemsize, extents, strides, (*sides_of_box, 1, 1)))
+        maps.append(TensorMap(tensor ^ config.flipped, 0, itemsize, extents, strides, (*sides_of_box, 1, 1)))
         if tensor % 2 and task.problem.has_ragged_rows:
             a = maps[-2] = replace(maps[-2], is_used=not task.demand.gathers)
             maps.append(replace(a, box=(a.box[0], FEW_ROWS, 1, 1)))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from gemmsmith._backends.hopper.access import MATRICES, Access, Traffic, is_tile_group, row_map
+from gemmsmith._backends.hopper.access import BULK_OUTPUTS, MATRICES, Access, Traffic, is_tile_group, row_map
 from gemmsmith._backends.hopper.addresses import Addresses
 from gemmsmith._backends.hopper.arguments import Arguments, TensorMap
 from gemmsmith._backends.hopper.config import Config, fold_rows, tile_groups
@@ -93,11 +93,11 @@ class EpilogueWriter:
             for way, piece in enumerate(access.members):
                 assert isinstance(piece, Piece)
                 results.append((f"{name}.values[{way}][e]", piece.value, access.dtype))
+        store = "store_flipped" if self.task.flip else "store_in_bulk"
         after = [
-            f"store_in_bulk(p, step, thread, {', '.join(names[id(a)] for a in batch)});"
-            for batch in traffic.bulk_batches()
+            f"{store}(p, step, thread, {', '.join(names[id(a)] for a in batch)});" for batch in traffic.bulk_batches()
         ]
-        after += [f"{names[id(a)]}.store(p, step, thread);" for a in traffic.writes if a.path != "BulkOutput"]
+        after += [f"{names[id(a)]}.store(p, step, thread);" for a in traffic.writes if a.path not in BULK_OUTPUTS]
         for spread in segment.spreads:
             name = self.partial(spread, segment.first, span)
             results += [(f"{name}.values[{way}][e]", term, term.dtype) for way, term in enumerate(spread.terms)]
@@ -188,6 +188,9 @@ class EpilogueWriter:
                     f"DEVICE static int row_in_map(const Params& p, u32 r) {{ return {wrapped}; }}",
                     f"static constexpr bool BATCHED = {str(rows.batches > 1).lower()};",
                 ]
+        if access.path in ("FlippedMatrix", "FlippedOutput"):
+            details.append(len(self.arguments.maps))
+            self.arguments.maps.append(self.flipped_map(access))
         first = access.members[0]
         row = self.addresses.row(
             access.node, access.address, access.lookup, first.groups if isinstance(first, Load) else 0
@@ -196,6 +199,15 @@ class EpilogueWriter:
         column = self.addresses.column(access.address, access.count, any_stride)
         place = self.place(name, access.dtype, len(access.members), span, row, column, extras)
         return f"{access.path}<{', '.join([place, *map(str, details)])}>"
+
+    def flipped_map(self, access: Access) -> TensorMap:
+        """In memory, the kernel's rows are neighbours, and its columns lie far apart."""
+        assert access.node is not None
+        pitch = next((2 * term.stride for term in access.address.along("column")), ALIGNMENT)
+        sizes = (self.task.problem.m, self.task.problem.n, 1)
+        tensor, step = self.addresses.tensors[access.node], self.staging.step_groups
+        box = (64, step // 4, 1) if access.path == "FlippedOutput" else (16, step, 1)
+        return TensorMap(tensor, 2 * access.address.offset, 2, sizes, (pitch, ALIGNMENT), box)
 
     def partial(self, spread: Spread, first: int, span: tuple[str, str]) -> str:
         name, buffer, arguments = self.name("partial"), self.buffers[spread.node], self.arguments

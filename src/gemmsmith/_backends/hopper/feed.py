@@ -91,7 +91,7 @@ def _comes_in_pieces(problem: Problem, layout: Layout, lines: int, terms: int) -
 def operands_type(problem: Problem, own: Feed) -> str:
     """The C++ type that loads and multiplies a stage."""
     if own.kind == "plain":
-        return "PlainOperands"
+        return "PlainOperands<>"
     if own.kind == "promoted":
         return f"PromotedOperands<{', '.join('float' if size else 'None' for size in own.scale_bytes)}>"
     pair, packed = problem.pairs[0], problem.codings[1].packed

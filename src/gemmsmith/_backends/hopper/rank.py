@@ -6,16 +6,18 @@ import functools
 import itertools
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gemmsmith._backends.hopper.config import MAX_STAGES, Config, choices, conflict
+from gemmsmith._backends.hopper.config import MAX_STAGES, Config, choices, conflict, oriented
 from gemmsmith._backends.hopper.correction import corrected
 from gemmsmith._backends.hopper.cost import Estimates, Kernels, Sizes, estimate
 from gemmsmith._backends.hopper.demand import Demand
+from gemmsmith._backends.hopper.flip import NEEDS
 from gemmsmith._backends.hopper.schedule import schedule
 from gemmsmith._backends.hopper.staging import SHARED_BYTES, Staging, stagings
 from gemmsmith._backends.hopper.task import Task
@@ -23,6 +25,7 @@ from gemmsmith._problem import NoDirectPath
 
 Pinned = tuple[tuple[str, Any], ...]
 
+TILE_FIELDS = {"block_m", "block_n", "cluster_m", "cluster_n"}
 SPLITS = (1, 2, 3, 4, 6, 8, 16, 64)  # each is cut to what fills the device
 HELPED_STAGES = 4  # with more, the shares of a long sum end far apart
 EPILOGUE_BYTES = 64 << 10  # of shared memory: a tile that leaves this much fits with one row's buffers or with many's
@@ -52,6 +55,7 @@ class Space(NamedTuple):
 
     ways: tuple[tuple[Config, Staging], ...]
     kernels: Kernels
+    families: tuple[tuple[int, ...], ...]  # the ways that compile to one kernel, and differ in its arguments
     demand: Demand
     splits: tuple[int, ...]
     split_all: bool
@@ -63,7 +67,7 @@ class Space(NamedTuple):
 
 
 class Ranking:
-    """A kernel is a row of the space, with or without the code that shares sums."""
+    """A kernel is a family of the space, with or without the code that shares sums."""
 
     def __init__(self, task: Task, pinned: Mapping[str, Any]) -> None:
         self.task, self.pinned, self.sizes = task, invariant(task, pinned), Sizes.of(task)
@@ -107,9 +111,10 @@ class Ranking:
         config, staging = self.space.ways[row]
         split_k = max(int(at(found.splits)), 2) if self.space.splits[column] > 1 else 1
         config = replace(config, **{"band": int(at(found.band)), "split_k": split_k, **self.pinned})
-        if split_k > 1 and "stages" not in self.pinned and _is_long_sum(config, self.task):
+        task = oriented(self.task, config)
+        if split_k > 1 and "stages" not in self.pinned and _is_long_sum(config, task):
             config = replace(config, stages=min(config.stages, HELPED_STAGES))
-            staging = next(s for s in stagings(config, self.task.demand) if s.step_groups == staging.step_groups)
+            staging = next(s for s in stagings(config, task.demand) if s.step_groups == staging.step_groups)
         bound = max(found.bounds, key=lambda name: at(found.bounds[name]))
         return Candidate(
             config, staging, at(found.nanoseconds) / 1e3, int(at(found.tiles)), int(at(found.waves)), bound
@@ -133,6 +138,8 @@ def _rounded(size: int) -> int:
 def invariant(task: Task, pinned: Mapping[str, Any]) -> dict[str, Any]:
     """The pinned fields, and under batch invariance those that order a sum, chosen with no regard to the rows."""
     fields = {"split_all": pinned.get("split_k", 1) > 1, **pinned}
+    if pinned.get("flipped") and not task.flipped:
+        raise ValueError(f"config: {NEEDS}.")
     if not task.batch_invariant:
         return fields
     if task.feed.is_swapped and fields.get("split_k", 1) > 1:  # a share is whole stages
@@ -154,6 +161,8 @@ def _menu(demand: Demand, pinned: Pinned, sizes: Sizes) -> tuple[tuple[int, bool
     times = np.stack([space.estimate(sizes._replace(m=m)).nanoseconds for m in LADDER], axis=-1)
     kinds = [np.where((is_shared == shared)[:, None], times, math.inf).min(1) for shared in (False, True)]
     losses, weights = np.log(np.stack(kinds, axis=1)), np.array(list(LADDER.values()))
+    widest = max(map(len, space.families))
+    losses = losses[[(family * widest)[:widest] for family in space.families]].min(1)
     menu: list[tuple[int, int]] = []
 
     def with_each(others: Sequence[tuple[int, int]]) -> Any:
@@ -167,7 +176,7 @@ def _menu(demand: Demand, pinned: Pinned, sizes: Sizes) -> tuple[tuple[int, bool
         menu.append(_least(totals))
         for _ in menu:  # an earlier entry was a compromise, which the new one may have made needless
             menu = [*menu[1:], _least(with_each(menu[1:]))]
-    return tuple((row, bool(shared)) for row, shared in menu)
+    return tuple((row, bool(shared)) for family, shared in menu for row in space.families[family])
 
 
 @functools.lru_cache(maxsize=256)
@@ -178,18 +187,21 @@ def _space(demand: Demand, pinned: Pinned) -> Space:
         each = ([fields[name]] if name in fields else choices(name, demand.feed) for name in names)
         return (dict(zip(names, chosen, strict=True)) for chosen in itertools.product(*each))
 
+    # A pinned tile is one of the product as it was given, unless it says otherwise.
+    may_flip = fields.get("flipped", not fields.keys() & TILE_FIELDS)
+    orientations = [demand] * (not fields.get("flipped")) + [demand.flipped] * bool(may_flip)
     clusters = list(values("cluster_m", "cluster_n"))
     ways: list[tuple[Config, Staging]] = []
     conflicts, overflow = [], None
-    for tile in values("block_m", "block_n", "block_k", "pingpong"):
-        config = Config(**{**fields, **tile, **clusters[0]}, feed=demand.feed)
-        if reason := conflict(config, demand):
+    for own, tile in itertools.product(filter(None, orientations), values("block_m", "block_n", "block_k", "pingpong")):
+        config = Config(**{**fields, **tile, **clusters[0], "flipped": own is not demand}, feed=demand.feed)
+        if reason := conflict(config, own):
             conflicts.append(reason)
             continue
         overflow = f"stages={config.stages} and the epilogue's buffers overflow {SHARED_BYTES} bytes of shared memory"
-        for deep, staging in _pipelines(config, demand, "stages" in fields):
-            shared = (replace(deep, **cluster) for cluster in clusters)
-            ways += [(one, staging) for one in shared if one.cluster == 1 or not conflict(one, demand)]
+        shared = [cluster for cluster in clusters if not conflict(replace(config, **cluster), own)]
+        for deep, staging in _pipelines(config, own, "stages" in fields):
+            ways += [(replace(deep, **cluster), staging) for cluster in shared]
     if not ways:
         shown = {name: value for name, value in pinned if is_grouped or not name.startswith("split")}
         shown.pop("split_all", None)
@@ -198,7 +210,11 @@ def _space(demand: Demand, pinned: Pinned) -> Space:
             raise NoDirectPath(overflow or statistics.mode(conflicts))
         raise ValueError(f"config {shown} fits no kernel: {overflow or statistics.mode(blamed)}.")
     splits = (fields["split_k"],) if "split_k" in fields else (1,) if is_grouped else SPLITS
-    return Space(tuple(ways), Kernels.of(ways, demand), demand, splits, fields["split_all"])
+    families = defaultdict(list)
+    for row, (config, staging) in enumerate(ways):
+        families[replace(config, block_n=config.held_n) if config.flipped else config, staging].append(row)
+    kernels = Kernels.of(ways, demand), tuple(map(tuple, families.values()))
+    return Space(tuple(ways), *kernels, demand, splits, fields["split_all"])
 
 
 def _pipelines(config: Config, demand: Demand, is_pinned: bool) -> Iterator[tuple[Config, Staging]]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from gemmsmith._backends.hopper.config import Config, clusters, depth
+from gemmsmith._backends.hopper.config import Config, cluster_room, clusters, depth
 from gemmsmith._backends.hopper.operands import Operand
 from gemmsmith._backends.hopper.task import Task
 
@@ -39,7 +39,7 @@ def schedule(config: Config, task: Task) -> Schedule:
     tiles = down * across * task.problem.batches
     if not task.problem.pairs:
         return Schedule(tiles, tiles)
-    room = task.target.multiprocessors // config.cluster
+    room = int(cluster_room(task.target.multiprocessors, config.cluster))
     if task.member:  # the list deals its tiles. B is read once where one row of tiles holds all rows
         is_large = 2 * task.operands.b.size * task.operands.b.k >= READ_ONCE_BYTES // 4
         return Schedule(min(tiles, room), tiles, prefetched=1, read_once=2 * (down == 1 and is_large))
@@ -51,8 +51,8 @@ def schedule(config: Config, task: Task) -> Schedule:
     all_split = config.split_all or task.batch_invariant
     split = tiles if all_split else tiles % room
     splits = min(config.split_k, stages, room if all_split else room // max(split, 1))
-    if task.batch_invariant:  # other row counts may get clusters, of which half as many fit
-        splits = min(splits, max(task.target.multiprocessors // 2, 1))
+    if task.batch_invariant:  # other row counts may get clusters of four, of which fewer fit
+        splits = min(splits, int(cluster_room(task.target.multiprocessors, 4)))
     split *= splits > 1
     # The shares of a tile must fall in one wave, so that its last block waits for none with a higher number.
     blocks = min(tiles + split * (splits - 1), room // splits * splits if all_split else room)

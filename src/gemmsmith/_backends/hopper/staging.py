@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from gemmsmith._backends.hopper.access import STEP_WIDTHS, Access
-from gemmsmith._backends.hopper.config import MAX_STAGES, Config, tile_groups
+from gemmsmith._backends.hopper.config import MAX_STAGES, Config
 from gemmsmith._backends.hopper.demand import Demand
 from gemmsmith._backends.hopper.task import Task
 from gemmsmith._epilogue.scalar import CARRIER
@@ -83,14 +83,14 @@ def window_bytes(access: Access, step_groups: int) -> int:
 
 
 def vector_bytes(access: Access, config: Config, task: Task) -> int:
-    length = config.consumer_rows if access.path == "RowVector" else tile_groups(config, task)
+    length = config.consumer_rows if access.path == "RowVector" else config.held_n // task.demand.parts
     return length * CARRIER[access.dtype].itemsize
 
 
 def stagings(config: Config, demand: Demand) -> Iterator[Staging]:
     """For each width of step, widest first, the roomiest staging that fits beside the config's stages."""
-    groups = config.block_n // demand.parts
-    widths = [width for width in STEP_WIDTHS if width <= demand.widest_step and groups % width == 0]
+    groups, allowed = config.held_n // demand.parts, STEP_WIDTHS[:2] if config.flipped else STEP_WIDTHS
+    widths = [width for width in allowed if width <= demand.widest_step and groups % width == 0]
     for width in widths:
         least = _least(config, demand, width)
         steps = min(config.consumer_rows // 64 * groups // width, max(MAX_LOAD_STEPS, least.span))
@@ -107,7 +107,7 @@ def stagings(config: Config, demand: Demand) -> Iterator[Staging]:
 
 
 def _least(config: Config, demand: Demand, width: int) -> Staging:
-    groups, folds = config.block_n // demand.parts, demand.folds
+    groups, folds = config.held_n // demand.parts, demand.folds
     together = math.lcm(width, *(groups if fold.ends_at else fold.groups for fold in folds))
     tall = [together // 4 if fold.groups == 1 else together // fold.groups + 1 for fold in folds if fold.rows > 16]
     return Staging(

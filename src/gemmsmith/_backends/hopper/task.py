@@ -10,6 +10,7 @@ from functools import cached_property
 from gemmsmith._backends.hopper.access import Access, Path, Traffic, route
 from gemmsmith._backends.hopper.demand import Demand, demand
 from gemmsmith._backends.hopper.feed import Feed, feed
+from gemmsmith._backends.hopper.flip import Flip, flip
 from gemmsmith._backends.hopper.operands import Operands, arrange
 from gemmsmith._epilogue.elements import Load
 from gemmsmith._epilogue.plan import Plan
@@ -37,6 +38,7 @@ class Task:
     batch_invariant: bool = False
     only_if: int | None = None  # a loaded node, one bool: where it is false, the first kernel ends at once
     member: Member | None = None
+    flip: Flip | None = None  # if this is the transpose of the caller's product
 
     @cached_property
     def feed(self) -> Feed:
@@ -44,12 +46,14 @@ class Task:
 
     @cached_property
     def operands(self) -> Operands:
+        if self.flip:
+            return self.flip.operands
         return arrange(self.problem, self.plan.columns, *(self.member.k_major if self.member else ()))
 
     @cached_property
     def traffic(self) -> tuple[Traffic, ...]:
-        if self.member:
-            return self.member.traffic
+        if given := self.member or self.flip:
+            return given.traffic
         joined = max(
             [
                 math.lcm(16, *(fold.groups for fold in self.folds if not fold.ends_at)),
@@ -57,6 +61,13 @@ class Task:
             ]
         )
         return route(self.problem, self.plan, self.layouts, joined)
+
+    @cached_property
+    def flipped(self) -> Task | None:
+        if self.member or self.flip or self.batch_invariant or self.folds or self.feed != Feed():
+            return None
+        found = flip(self.problem, self.operands, self.traffic)
+        return found and replace(self, problem=replace(self.problem, m=self.problem.n, n=self.problem.m), flip=found)
 
     @cached_property
     def reads(self) -> list[Access]:
@@ -105,4 +116,4 @@ class Task:
     def demand(self) -> Demand:
         product = self.operands, self.feed, self.problem.ragged
         own = demand(self.plan, *product, self.traffic, self.folds, self.batch_invariant)
-        return replace(own, listed=True) if self.member else own
+        return replace(own, listed=bool(self.member), flipped=self.flipped.demand if self.flipped else None)

@@ -41,7 +41,10 @@ struct Shape : Either<SCALED, ScaleShapes, None> {
   int prefetched;  // stages
   int groups, terms;  // of a ragged product: its offsets, and the length of its operands' summed axis
   u32 source_pitch;  // in bytes, of the rows that are gathered
+  int width;  // the groups of a tile that are in use
 };
+
+DEVICE int tile_width(const Shape& shape) { return FLIPPED ? shape.width : TILE_GROUPS; }
 
 // With ragged rows, `batch` is the number of a group of rows, or -1 past the last, and rows count through all groups.
 struct Tile {
@@ -63,7 +66,7 @@ DEVICE Tile place_tile(const Shape& shape, u32 within, u32 all_down, u32 rank, a
   const u32 band = shape.in_band.quotient(within), rest = shape.in_band.remainder(within), top = band * shape.band.value;
   const u32 steps = top + shape.band.value > all_down ? divide_by_last_band(rest, all_down - top) : shape.band.quotient(rest);
   const u32 down = top + rest - steps * min(shape.band.value, all_down - top), across = band % 2 ? shape.across - 1 - steps : steps;
-  return {0, int(down * CLUSTER_M + rank % CLUSTER_M) * BLOCK_M, int(across * CLUSTER_N + rank / CLUSTER_M) * TILE_GROUPS, shape.rows};
+  return {0, int(down * CLUSTER_M + rank % CLUSTER_M) * BLOCK_M, int(across * CLUSTER_N + rank / CLUSTER_M) * tile_width(shape), shape.rows};
 }
 
 DEVICE Tile locate_tile(const Shape& shape, u32 index, u32 rank) {

@@ -44,7 +44,7 @@ DEVICE void produce(const auto& argument) {
       loader.load(k, ring.buffer(), Ring::full(ring.stage));
     }
   }
-  // The other block's consumers arrive on this block's barriers, so it must outlive their last release.
+  // The other blocks' consumers arrive on this block's barriers, so it must outlive their last release.
   if (CLUSTER > 1)
     for (int stage = 0; stage < STAGES; ++stage, ring.advance()) ring.await_empty();
 }
@@ -97,6 +97,22 @@ DEVICE void accumulate(typename Operands::Accumulator& acc, Ring& ring, int dept
   if constexpr (!SWAPPED) Operands::template each_sum<Slabs>(acc, [&](Accumulated& sum) { clear(sum, depth); });
 }
 
+// A flipped kernel has a loop for each width up to 48 short of its own. Were they to share their accumulators, or leave them
+// unset, ptxas would serialise the products.
+template <class Operands, int Width = BLOCK_N>
+DEVICE void accumulate_flipped(Sums& acc, int width, auto&&... rest) {
+  if constexpr (constexpr int next = Width - 8 * (CLUSTER_M > 2 ? CLUSTER_M : 2); next > BLOCK_N - 64)
+    if (width < Width) return accumulate_flipped<Operands, next>(acc, width, rest...);
+  using Narrow = typename Operands::template Narrowed<Width>;
+  typename Narrow::Accumulator own;
+  Narrow::template each_sum<SLABS>(own, [](float& sum) { pin(sum = 0); });
+  accumulate<Narrow>(own, rest...);
+#pragma unroll
+  for (int slab = 0; slab < SLABS; ++slab)
+#pragma unroll
+    for (int i = 0; i < BLOCK_N / 2; ++i) acc[slab][i] = i < Width / 2 ? own[slab][i] : 0;
+}
+
 // Registers cannot be indexed. An epilogue too long to unroll finds its span's accumulators by branching.
 template <int First, int Count>
 DEVICE void select_span(int span, const Sums& acc, Parts& parts) {
@@ -139,9 +155,12 @@ DEVICE void consume(const Params& argument, Thread thread) {
     const bool finishes = schedule.finishes();
     Operands::start(acc);
     const int pace = depth >= 4 * LOAD_STEPS ? 2 : 0, turn = thread.warp % 4 >> 2 - pace;  // in a long sum, warps take turns
-    accumulate<Operands>(acc, ring, depth, tile.end - tile.row - Operands::first_row(thread), thread, [&](int k) {
+    const auto meanwhile = [&](int k) {
       if (finishes && (k & (1 << pace) - 1) == turn) look_ahead(epilogue, params, tile, thread, k >> pace);
-    });
+    };
+    const int rows = tile.end - tile.row - Operands::first_row(thread);
+    if constexpr (FLIPPED) accumulate_flipped<Operands>(acc, params.shape.width, ring, depth, rows, thread, meanwhile);
+    else accumulate<Operands>(acc, ring, depth, rows, thread, meanwhile);
     if constexpr (SPLIT) {
       if (schedule.is_split()) {
         const Shares<Operands> shares(params.tensors[WORKSPACE], schedule, tile, thread);

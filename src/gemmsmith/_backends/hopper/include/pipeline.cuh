@@ -6,7 +6,7 @@
 struct Ring {
   u32 stage = 0, parity = 0;
 
-  // One thread for each stage calls this. A stage is empty when every warp that reads it, in either block, has said so.
+  // One thread for each stage calls this. A stage is empty when every warp that reads it, in any block, has said so.
   DEVICE static void init(u32 stage) {
     init_barrier(full(stage), 1 + 32 * COPYING_WARPS);
     init_barrier(empty(stage), TILE_WARPS * CLUSTER);

@@ -3,8 +3,10 @@
 #include "copying.cuh"
 #include "operands.cuh"
 
+template <int Width = BLOCK_N>
 struct PlainOperands : LoadedOperands<128> {
-  using Accumulator = Sums;
+  using Accumulator = Accumulated[SLABS][Width / 2];
+  template <int Other> using Narrowed = PlainOperands<Other>;
   using Staged = Unstaged;  // what the copying warps bring beside them
   // A cluster's first consumer always has rows.
   static constexpr int MOST_SLABS = SLABS, FEWEST_SLABS = CONSUMER_ROWS == BLOCK_M * CLUSTER_M;
@@ -17,7 +19,7 @@ struct PlainOperands : LoadedOperands<128> {
   template <int Slabs>
   DEVICE static void each_sum(Accumulator& acc, auto visit) {
 #pragma unroll
-    for (int i = 0; i < Slabs * BLOCK_N / 2; ++i) visit(acc[i / (BLOCK_N / 2)][i % (BLOCK_N / 2)]);
+    for (int i = 0; i < Slabs * Width / 2; ++i) visit(acc[i / (Width / 2)][i % (Width / 2)]);
   }
 
   DEVICE static void start(Accumulator&) {}

@@ -6,7 +6,7 @@
 
 // Each type is float, or None for an operand with no block scales.
 template <class RowScale, class ColumnScale>
-struct PromotedOperands : PlainOperands {
+struct PromotedOperands : PlainOperands<> {
   using OfRows = Scales<RowScale, BLOCK_M, 1, FIRST_SCALES_AT>;
   using OfColumns = Scales<ColumnScale, BLOCK_N, SCALE_RUN, SECOND_SCALES_AT>;
   using Staged = StagedScales<OfRows, OfColumns, true>;

@@ -94,14 +94,14 @@ DEVICE u64 cache_policy(bool is_read_once) {
   return is_read_once ? first : 1ull << 60;
 }
 
-// With `Multicast`, the box lands in both blocks of the cluster, and counts on the barrier of each.
+// With `Multicast`, the box lands in those `blocks` of the cluster whose bits are set, and counts on the barrier of each.
 template <bool Multicast>
-DEVICE void load_box(u32 to, const TensorMap& map, u32 barrier, u64 policy, int x, int y, int z, int w) {
+DEVICE void load_box(u32 to, const TensorMap& map, u32 barrier, u16 blocks, u64 policy, int x, int y, int z, int w) {
   if constexpr (Multicast)
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                  ".L2::cache_hint [%0], [%1, {%3, %4, %5, %6}], [%2], %7, %8;"
                  ::"r"(shared_address(to)), "l"(&map), "r"(shared_address(barrier)), "r"(x), "r"(y), "r"(z), "r"(w),
-                 "h"(u16(3)), "l"(policy) : "memory");
+                 "h"(blocks), "l"(policy) : "memory");
   else
     asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
                  ".L2::cache_hint [%0], [%1, {%3, %4, %5, %6}], [%2], %7;"
@@ -161,14 +161,24 @@ template <int Pending>
 DEVICE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory"); }
 
 // Both move a 16 x 16 block of 16-bit values in the accumulator's layout. Lane l names row l % 16, half l / 16.
+template <bool Transposed = false>
 DEVICE void store_matrix(u32 to, const u32 (&pairs)[4]) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-               ::"r"(shared_address(to)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+  if constexpr (Transposed)
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(shared_address(to)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
+  else
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(shared_address(to)), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
 }
 
+template <bool Transposed = false>
 DEVICE void load_matrix(u32 from, u32 (&pairs)[4]) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(shared_address(from)) : "memory");
+  if constexpr (Transposed)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(shared_address(from)) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(pairs[0]), "=r"(pairs[1]), "=r"(pairs[2]), "=r"(pairs[3]) : "r"(shared_address(from)) : "memory");
 }
 
 // The tensor cores. `wgmma` itself is generated, since its operand list depends on the tile.

@@ -105,13 +105,23 @@ struct Window {
   DEVICE static u32 element_offset(int lane, int e) { return offset(element_row(lane, e), element_group(lane, e) * WAYS); }
   DEVICE static u32 matrix_offset(int lane, int block) { return offset(lane % 16, block * 16 + lane / 16 * 8); }
 
+  // A *block* is 16 columns, as four 8 x 8 matrices.
+  DEVICE void pack(int block, u32 (&pairs)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) pairs[i] = bit_cast<u32>(narrow_pair<Type>(low(4 * block + i), high(4 * block + i)));
+  }
+
+  DEVICE void unpack(int block, const u32 (&pairs)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) widen_pair(bit_cast<Pair<Type>>(pairs[i]), low(4 * block + i), high(4 * block + i));
+  }
+
   DEVICE void write(u32 buffer, int lane) {
     if constexpr (MATRIX) {
 #pragma unroll
       for (int block = 0; block < COLUMNS / 16; ++block) {
         u32 pairs[4];
-#pragma unroll
-        for (int i = 0; i < 4; ++i) pairs[i] = bit_cast<u32>(narrow_pair<Type>(low(4 * block + i), high(4 * block + i)));
+        pack(block, pairs);
         store_matrix(buffer + matrix_offset(lane, block), pairs);
       }
     } else if constexpr (PAIRED) {
@@ -130,8 +140,7 @@ struct Window {
       for (int block = 0; block < COLUMNS / 16; ++block) {
         u32 pairs[4];
         load_matrix(buffer + matrix_offset(lane, block), pairs);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) widen_pair(bit_cast<Pair<Type>>(pairs[i]), low(4 * block + i), high(4 * block + i));
+        unpack(block, pairs);
       }
     } else if constexpr (PAIRED) {
 #pragma unroll
