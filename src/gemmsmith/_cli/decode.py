@@ -4,6 +4,7 @@ import argparse
 import copy
 import json
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -28,7 +29,7 @@ _OTHER_OPTIONS = "epilogue arg bias out_dtype x_format backend fast_math config 
 class _Decoder:
     """Greedy decoding of one sequence, whose state stays on the device. It is its own cache, which wraps around."""
 
-    def __init__(self, model: Any, mode: str | None) -> None:
+    def __init__(self, model: Any, mode: str | None, backend: str = "inductor") -> None:
         config, device = model.config, model.device
         shape = config.num_hidden_layers * 2, 1, config.num_key_value_heads, _CONTEXT, _HEAD
         filled = torch.randn(shape, generator=torch.Generator().manual_seed(0))
@@ -36,7 +37,9 @@ class _Decoder:
         self.token = torch.zeros(1, 1, dtype=torch.int64, device=device)
         self.position = torch.full((1,), _CONTEXT // 2, device=device)
         self.model = model
-        self.step = torch.compile(self._step, mode=mode, fullgraph=True, dynamic=False) if mode else self._step
+        self.step: Callable[[], Tensor] = self._step
+        if mode:
+            self.step = torch.compile(self._step, backend=backend, mode=mode, fullgraph=True, dynamic=False)
 
     def __call__(self, inputs: None) -> Tensor:
         return self.step()
@@ -60,7 +63,7 @@ def run(args: argparse.Namespace, device: torch.device, mode: str | None) -> int
     ours = copy.deepcopy(stock)
     report = gs.quantize_(ours, format)
     stock.load_state_dict(ours.state_dict())  # the dequantized values
-    decoders = {args.dtype: _Decoder(stock, mode), format: _Decoder(ours, mode)}
+    decoders = {args.dtype: _Decoder(stock, mode), format: _Decoder(ours, mode, "gemmsmith")}
 
     noise = Noise()
     noise.add(*(decoder.step() for decoder in decoders.values()))

@@ -29,13 +29,17 @@ def apart(text: str, tensors: Sequence[Tensor], sizes: Sequence[Any]) -> tuple[s
             [place, len(own), parts.format._text, parts.woven, FLOATS.index(q.dtype), q._transposed, q.ndim]
         )
         depths.append(parts.shape[-1])
-    # No line break may part the two: Inductor copies an op's text into a comment of its generated code.
-    return (f"{MARK}{json.dumps(described)}{text}", plain, [*sizes, *depths]) if described else (text, tensors, sizes)
+    return (marked(described, text), plain, [*sizes, *depths]) if described else (text, tensors, sizes)
+
+
+def marked(described: list[list[Any]], text: str) -> str:
+    """No line break may part the two: Inductor copies an op's text into a comment of its generated code."""
+    return f"{MARK}{json.dumps(described)}{text}"
 
 
 def joined(text: str, tensors: list[Tensor], sizes: list[int], is_fake: bool) -> tuple[str, list[Tensor], list[int]]:
     """The reverse. Where only shapes matter, a plain tensor stands for each."""
-    text, described = _read(text)
+    text, described = read(text)
     sizes, depths = sizes[: -len(described)], sizes[-len(described) :]
     for (place, count, format, woven, dtype, transposed, rank), depth in zip(described, depths, strict=True):
         own = tensors[place : place + count]
@@ -50,6 +54,6 @@ def joined(text: str, tensors: list[Tensor], sizes: list[int], is_fake: bool) ->
 
 
 @functools.lru_cache(maxsize=1024)
-def _read(text: str) -> tuple[str, list[list[Any]]]:
+def read(text: str) -> tuple[str, list[list[Any]]]:
     described, end = json.JSONDecoder().raw_decode(text, len(MARK))
     return text[end:], described

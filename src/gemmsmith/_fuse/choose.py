@@ -12,6 +12,7 @@ from gemmsmith import _dynamo, _target
 from gemmsmith._backends.hopper.choose import choose
 from gemmsmith._backends.hopper.task import Task
 from gemmsmith._compile.encode import line_of
+from gemmsmith._fuse import siblings
 from gemmsmith._fuse.estimate import DOUBT, MARGIN, Call, judge, times
 from gemmsmith._fuse.flow import CAST, CLONE, Flow, Kind, Node, shape, value
 from gemmsmith._fuse.regions import PRODUCTS, Grower, Product, Region, joined, meet, obstacle, paired
@@ -55,6 +56,21 @@ class Decision:
 
 def fuse(graph: fx.Graph, policy: Policy) -> str:
     """Rewrites the graph, and returns a report with a line for each product."""
+    return "\n".join(filter(None, [_fuse_regions(graph, policy), *_list_siblings(graph, policy)]))
+
+
+def _list_siblings(graph: fx.Graph, policy: Policy) -> Iterator[str]:
+    for family in siblings.families(graph):
+        target = _target_of(family[0].node.all_input_nodes[0], policy)
+        if policy.always or target.name == "cpu" or siblings.gain(family, target) > 0:
+            yield siblings.substitute(graph, family)
+
+
+def _target_of(node: Node, policy: Policy) -> _target.Target:
+    return _target.TARGETS[policy.target] if policy.target else _target.of_device(value(node).device)
+
+
+def _fuse_regions(graph: fx.Graph, policy: Policy) -> str:
     if not any(node.target in PRODUCTS for node in graph.nodes):
         return ""
     flow = Flow(graph)
@@ -120,8 +136,7 @@ class _Chooser:
         return replace(first, why=f"{first.why}; not joined with the next product of its input: {why}")
 
     def decide(self, product: Product, also_taken: Iterable[Node] = ()) -> Decision:
-        device = value(product.root).device
-        target = _target.TARGETS[self.policy.target] if self.policy.target else _target.of_device(device)
+        target = _target_of(product.root, self.policy)
         is_timed = not self.policy.always and target.name != "cpu"
         barred, notes, tried = set[Node](), list[str](), list[Decision]()
         while True:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import operator
 from collections.abc import Collection, Sequence
@@ -146,19 +147,21 @@ def _order(node: Node) -> list[int] | None:
     return None if long == sorted(long) else order
 
 
+def added(graph: fx.Graph, beside: Node, target: Any, *args: Any) -> Node:
+    """A new node, with the fake mode and the source lines of another."""
+    node = graph.call_function(target, args)
+    examples = fx.map_arg(args, value)
+    with value(beside).fake_mode:
+        node.meta["val"] = target(*examples)
+    node.meta["eager_input_vals"] = examples, {}  # Inductor keeps these strides
+    node.stack_trace = beside.stack_trace
+    return node
+
+
 def substitute(graph: fx.Graph, written: Written) -> None:
     """The region's nodes are left unread, and the op may stand before some of its captures."""
-
-    def call(target: Any, *args: Any) -> Node:
-        node = graph.call_function(target, args)
-        examples = fx.map_arg(args, value)
-        with value(last).fake_mode:
-            node.meta["val"] = target(*examples)
-        node.meta["eager_input_vals"] = examples, {}  # Inductor keeps these strides
-        node.stack_trace = last.stack_trace
-        return node
-
     last, (first, *others) = written.region.product.last, written.tensors
+    call = functools.partial(added, graph, last)
     with graph.inserting_before(last):
         made = call(torch.ops.gemmsmith.product.default, written.recipe(), first, others, written.sizes)
         results = [call(operator.getitem, made, 0)]
