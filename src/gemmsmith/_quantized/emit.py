@@ -17,6 +17,7 @@ from gemmsmith._target import Target
 
 TILE = 16, 256  # rows and columns, where no block asks for more
 ONE_ROW = 1, 1024
+SMALL_TILE, SMALL_ELEMENTS = (8, 128), 2**21  # so few take the time of one program, which a smaller tile shortens
 LONGEST = 2**31 - 2**16  # of an axis, so that positions in a last tile fit an int32. Addresses are 64-bit.
 
 
