@@ -1,12 +1,13 @@
 """Measures and fits the Hopper cost model, `src/gemmsmith/_backends/hopper/cost.py`.
 
-    scripts/python scripts/cost_model.py sweep times.json    on an H100: times many configs of random products
-    scripts/python scripts/cost_model.py fit times.json      anywhere, with SciPy: prints the constants that fit best
-    scripts/python scripts/cost_model.py learn times.json    anywhere: writes the weights of `correction.py`
-    scripts/python scripts/cost_model.py check               on an H100: tunes products, and compares the untuned choice
+    scripts/python scripts/cost_model.py sweep FILE       on a Hopper card: times many configs of random products
+    scripts/python scripts/cost_model.py fit FILE ...     anywhere, with SciPy: prints the constants that fit best
+    scripts/python scripts/cost_model.py learn FILE FILE  anywhere: writes the weights of `correction.py`
+    scripts/python scripts/cost_model.py check            on an H100: tunes products, and compares the untuned choice
 
 Products are layers of public models, with random row counts. Fit and check with different seeds.
-After any change to the constants, learn again. `h100_times.json`, beside this file, holds a sweep with seed 1.
+After any change to the constants, learn again. A file's name starts with its card's. Beside this file, `h100_times.json`
+holds a sweep with seed 1, and `h200_times.json` one with seed 2, which alone has flipped tiles and clusters of four.
 """
 
 import argparse
@@ -30,7 +31,7 @@ import torch
 
 from gemmsmith import _timing
 from gemmsmith._backends.hopper import choose, correction, cost, nvrtc, rank
-from gemmsmith._backends.hopper.config import CHOICES, Config
+from gemmsmith._backends.hopper.config import CHOICES, Config, oriented
 from gemmsmith._backends.hopper.staging import stagings
 from gemmsmith._call import traced, work_of
 from gemmsmith._cli import epilogues
@@ -158,7 +159,9 @@ class Timings:
         for case, (task, timed) in enumerate(rows):
             for fields, step, _ in timed:
                 config = Config(**dict(zip(CHOICES, fields, strict=True)))
-                ways.append((config, next(s for s in stagings(config, demand) if s.step_groups == step)))
+                ways.append(
+                    (config, next(s for s in stagings(config, oriented(task, config).demand) if s.step_groups <= step))
+                )
                 sizes.append(cost.Sizes.of(task))
                 cases.append(case)
         self.kernels, self.cases = cost.Kernels.of(ways, demand), np.array(cases)
@@ -208,8 +211,11 @@ def report(name, regrets):
 def loaded(files):
     nvrtc.version = lambda: None  # nothing needs compiling
     rank.corrected = lambda found, *_: found
-    rows = [row for file in files for row in json.loads(Path(file).read_text())]
-    return [(prepare(Product(*product).work(), H100).task, timed) for product, timed in rows]
+    return [
+        (prepare(Product(*product).work(), TARGETS[file.name.partition("_")[0]]).task, timed)
+        for file in map(Path, files)
+        for product, timed in json.loads(file.read_text())
+    ]
 
 
 def fit(options):
@@ -237,17 +243,26 @@ def fit(options):
 
 
 def learn(options):
-    each = [Timings(task.demand, [(task, timed)]) for task, timed in loaded(options.files)]
+    """The first network learns from the first file, and the one for rare kinds from what that leaves of the second."""
+    networks = []
+    for file in options.files:
+        networks.append(learned([Timings(task.demand, [(task, timed)]) for task, timed in loaded([file])], networks))
+    rounded = [{name: np.round(values, 6).tolist() for name, values in one.items()} for one in networks]
+    Path(correction.__file__).with_suffix(".json").write_text("[\n" + ",\n".join(map(json.dumps, rounded)) + "\n]\n")
+
+
+def learned(each, earlier):
     columns = []
     for case, one in enumerate(each):
         found, usual = one.estimate(), np.nonzero(one.has_usual_band[:, None])
         inputs = correction.features(found, one.kernels, one.demand, one.sizes, one.splits, usual)
-        estimates = np.log(found.nanoseconds[usual])
-        columns.append((inputs, estimates, one.logs[usual[0]], one.losses[usual[0]], np.full(len(inputs), case)))
-    inputs, estimates, logs, losses, cases = (
+        estimates = np.log(found.nanoseconds[usual]) + sum(correction.output(other, inputs) for other in earlier)
+        by_config = one.logs, one.losses, correction.rare(one.kernels)[:, 0] | (not earlier)
+        columns.append((inputs, estimates, *(values[usual[0]] for values in by_config), np.full(len(inputs), case)))
+    inputs, estimates, logs, losses, applies, cases = (
         torch.tensor(np.concatenate(column)) for column in zip(*columns, strict=True)
     )
-    mean, deviation = inputs.mean(0), inputs.std(0)
+    mean, deviation = inputs.mean(0), inputs.std(0).clamp(min=1e-3)
     scaled, errors, weights = (x.float() for x in ((inputs - mean) / deviation, logs - estimates, 1 / (1 + 8 * losses)))
 
     def trained(rows):
@@ -263,7 +278,8 @@ def learn(options):
             return values.new_zeros(len(each), values.shape[1]).index_add(0, case, values)[case]
 
         for _ in range(STEPS):
-            error = 0.1 * ((x @ first + bias).tanh().view(-1, NETWORKS, WIDTH) * second).sum(2) - wanted
+            error = 0.1 * ((x @ first + bias).tanh().view(-1, NETWORKS, WIDTH) * second).sum(2)
+            error = error * applies[rows, None] - wanted
             error = error - 0.85 * by_case(weight * error) / by_case(weight)
             loss = (weight * error**2).mean(0).sum() + 1e-5 * (first.square().sum() + second.square().sum())
             optimizer.zero_grad(), loss.backward(), optimizer.step(), schedule.step()
@@ -273,14 +289,11 @@ def learn(options):
     held_out = estimates.clone()
     for part in range(PARTS):
         first, bias, second = trained(cases % PARTS != part)
-        held_out += (cases % PARTS == part) * ((inputs @ first + bias).tanh() @ second)
+        held_out += (cases % PARTS == part) * applies * ((inputs @ first + bias).tanh() @ second)
     for name, guess in (("uncorrected", estimates), ("held out", held_out)):
         report(name, [losses[cases == case][guess[cases == case].argmin()].expm1().item() for case in range(len(each))])
-    found = zip(
-        ("least", "most", "first", "bias", "second"), (*inputs.aminmax(dim=0), *trained(cases >= 0)), strict=True
-    )
-    lines = [f'"{name}": {json.dumps(values.numpy().round(6).tolist())}' for name, values in found]
-    Path(correction.__file__).with_suffix(".json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    found = *inputs.aminmax(dim=0), *trained(cases >= 0)
+    return {name: x.numpy() for name, x in zip(("least", "most", "first", "bias", "second"), found, strict=True)}
 
 
 def check(options):
@@ -309,8 +322,8 @@ def main():
         parsers[run].add_argument("--count", type=int, default=count, help="of products")
         parsers[run].add_argument("--seed", type=int, default=seed)
     parsers[sweep].add_argument("file")
-    for run in (fit, learn):
-        parsers[run].add_argument("files", nargs="+")
+    for run, count in ((fit, "+"), (learn, 2)):
+        parsers[run].add_argument("files", nargs=count)
     parsers[check].add_argument("--cold", type=int, default=40, help="how many products start from an empty cache")
     for run, one in parsers.items():
         one.set_defaults(run=run)

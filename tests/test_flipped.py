@@ -81,7 +81,7 @@ def test_clusters_of_four(roomy, values_only, cluster, is_k_major):
 
 def test_four_widths_are_one_kernel(monkeypatch):
     monkeypatch.setattr(nvrtc, "version", lambda: None)
-    calls = [(meta(width + 500, 512), meta(1024, 512), width) for width in (144, 160, 176, 192)]
+    calls = [(meta(width + 500, 512), meta(1024, 512), width) for width in (208, 224, 240, 256)]
 
     found = {gs.explain(gs.linear, x, w, config={**SMALL, "block_n": n}).kernels[0].source for x, w, n in calls}
 

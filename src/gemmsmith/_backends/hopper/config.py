@@ -20,6 +20,7 @@ MAX_STAGES = 16
 SWIZZLED_BYTES = 1024  # a stage starts where the swizzle does
 PLAIN = Feed()
 HEIGHTS = (64, 128, 192, 256)
+FLIPPED_WIDTHS = (64, 128, 160, 192, 256)  # 160 has room for a stage more than 192
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,8 @@ class Config:
 
     @property
     def held_n(self) -> int:
-        """The columns that registers and stages have room for. A flipped kernel serves four values of `block_n`."""
-        return -(-self.block_n // 64) * 64 if self.flipped else self.block_n
+        """The columns that registers and stages have room for. A flipped kernel serves several values of `block_n`."""
+        return next(width for width in FLIPPED_WIDTHS if width >= self.block_n) if self.flipped else self.block_n
 
     @property
     def consumers(self) -> int:

@@ -1,4 +1,4 @@
-"""Corrects the cost model's estimates by a small network, for what its formulas miss.
+"""Corrects the cost model's estimates by small networks, for what its formulas miss.
 
 They err most in single waves, where a time depends on which blocks ask L2 for the same lines. The weights, in
 `correction.json`, are written by `scripts/cost_model.py learn`, and hold only for the present constants of `cost.py`.
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import json
+from collections.abc import Mapping
 from importlib import resources
 from typing import Any
 
@@ -19,6 +20,7 @@ from gemmsmith._backends.hopper.demand import Demand
 
 NEAR, NEAREST = 1.4, 288  # times the best estimate, and places after it: the network has seen no worse config
 MOST = 0.25  # of a correction, in logarithms
+DOUBT = 0.02  # by which a rare kind must lead: it was timed on an H200 only, and takes longer to compile
 
 
 def corrected(found: Estimates, k: Kernels, demand: Demand, sizes: Sizes, split_k: Array) -> Estimates:
@@ -26,15 +28,26 @@ def corrected(found: Estimates, k: Kernels, demand: Demand, sizes: Sizes, split_
     is_grouped, is_light = demand.ragged or demand.listed, demand.read_bytes + demand.written_bytes <= 4
     if is_grouped or demand.feed.bits != (16, 16) or demand.folds or not is_light or sizes.batches > 1:
         return found
-    times = found.nanoseconds.copy()
+    times, is_rare = found.nanoseconds.copy(), rare(k)[:, 0]
     times[:, 1:][times[:, 1:] == times[:, :-1]] = np.inf  # splits that are cut to the same number
-    limit = np.partition(times, last := min(NEAREST, times.size - 1), axis=None)[last]
-    near = np.nonzero(times <= min(limit, NEAR * times.min()))
-    least, most, first, bias, second = _weights()
-    inputs = features(found, k, demand, sizes, split_k, near).clip(least, most)
-    logs = np.full_like(found.nanoseconds, MOST)
-    logs[near] = (np.tanh(inputs @ first + bias) @ second).clip(-MOST, MOST)
+    usual = times if is_rare.all() else times[~is_rare]
+    times[is_rare & np.any(sizes.a_straddles | sizes.b_straddles)] = np.inf  # they were not timed with such rows
+    limit = np.partition(usual, last := min(NEAREST, usual.size - 1), axis=None)[last]
+    near = np.nonzero(times <= min(limit, NEAR * usual.min()))
+    inputs, logs = features(found, k, demand, sizes, split_k, near), np.full_like(found.nanoseconds, MOST)
+    for_all, for_rare = (output(weights, inputs) for weights in _weights())
+    logs[near] = (for_all + is_rare[near[0]] * (for_rare + DOUBT)).clip(-MOST, MOST)
     return found._replace(nanoseconds=found.nanoseconds * np.exp(logs))
+
+
+def rare(k: Kernels) -> Any:
+    """The kinds that a second network corrects further: flipped tiles, and clusters of four."""
+    return (k.flipped > 0) | (k.cluster_m * k.cluster_n > 2)
+
+
+def output(weights: Mapping[str, Any], inputs: Any) -> Any:
+    hidden = inputs.clip(weights["least"], weights["most"]) @ weights["first"] + weights["bias"]
+    return np.tanh(hidden) @ weights["second"]
 
 
 def features(
@@ -56,11 +69,12 @@ def features(
         *(minimum(tiles_down, 1), at(k.cluster_m) - np.ceil(tiles_down) / down),
         *map(at, (1 - k.a_k_major, (1 - k.b_k_major) * 64 / k.b_box)),
         *(at(bound) / total for bound in found.bounds.values()),
+        *map(at, (k.flipped, k.cluster_m * k.cluster_n > 2)),
     ]
     return np.stack(columns, axis=1, dtype=float)
 
 
 @functools.cache
-def _weights() -> tuple[Array, ...]:
+def _weights() -> list[dict[str, Array]]:
     stored = json.loads((resources.files(__package__) / "correction.json").read_bytes())
-    return tuple(np.array(stored[name]) for name in ("least", "most", "first", "bias", "second"))
+    return [{name: np.array(values) for name, values in network.items()} for network in stored]

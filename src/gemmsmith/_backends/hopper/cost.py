@@ -25,7 +25,6 @@ Array = NDArray[np.float64]
 LAUNCH = 1000.0
 FIRST_STAGE = 2.41  # what a tile's lines add at the start, each
 CLUSTER_LAUNCH = 430.0
-QUAD_LAUNCH = 200.0  # on top, for a cluster of four
 # For each stage. A line is 128 bytes of a row of A or a column of B.
 CYCLE = 0.435  # of the tensor cores
 HEAT = 0.324  # what the clock loses with every multiprocessor busy
@@ -47,7 +46,7 @@ DRIFT = 0.0572  # what blocks that share no loads lose, as they fall out of step
 # For each epilogue of a warp.
 TILE = 223.0
 WINDOW = 102.0
-FLIPPED_WINDOW = 140.0
+FLIPPED_WINDOW = 200.0
 INSTRUCTION = 0.835  # by itself
 CONTENDED_INSTRUCTION = 1.27  # while the other consumer keeps the tensor cores busy
 SPECIAL = 5.49
@@ -75,6 +74,7 @@ NARROW_STEPS = 1.05  # of 16 groups, in a large tile
 NARROW_BOXES = 1.02  # of a B whose columns are neighbours in memory
 TALL_RAGGED = 1.12  # in a group's last tile, one consumer often has all the rows
 GATHERED_ROW = 1.9  # what a line adds where lanes copy it
+QUADS = 1.05  # clusters of four
 SHALLOW = 1.02  # three stages or two, with no captures to make room for
 # Fitted by themselves, to some 30 quantized products.
 PROMOTION = 45.8
@@ -226,7 +226,7 @@ def estimate(k: Kernels, demand: Demand, sizes: Sizes, split_k: Array, split_all
     drift = 1 + DRIFT * (cluster == 1) * minimum(sizes.depth / 128, 1) * minimum(whole / 8, 1) * loading / steady
     total = _blend(whole * steady * drift + ends, memory + sharing / 2, sharpness=MEMORY_BLEND)
     total = total + LAUNCH + FIRST_STAGE * (rows + k.block_n) + CLUSTER_LAUNCH * (cluster > 1)
-    total = (total + QUAD_LAUNCH * (cluster > 2)) * where(k.registers > 226, SPILL, 1)
+    total = total * where(cluster > 2, QUADS, 1) * where(k.registers > 226, SPILL, 1)
     total = total * where(split_k > 1, SHARING_CODE, 1)
     total = total * where((k.step_groups == 16) & (k.accumulators > 64), NARROW_STEPS, 1)
     total = total * where(k.b_k_major, 1, where(k.b_box < 64, NARROW_BOXES, 1))

@@ -32,6 +32,7 @@ EPILOGUE_BYTES = 64 << 10  # of shared memory: a tile that leaves this much fits
 # A menu is made for these row counts, with these weights. Each of the large ones fills its waves in another way.
 LADDER = {16: 3, 64: 3, 128: 3, 192: 1, 256: 2, 12000: 2}
 LADDER |= dict.fromkeys((320, 448, 560, 640, 832, 960, 1152, 1344, 1600, 1920, 2304, 2816, 3456, 5000), 1)
+MENU_SPLITS = (1, 2, 4, 64)  # enough to tell kernels apart, in half the time
 MENU_SIZE = 7
 WORTH_A_KERNEL = 1.01
 # A multiple of this is a training batch, likely to recur. It gets the best of all kernels if it is a power of two, or
@@ -157,6 +158,7 @@ def invariant(task: Task, pinned: Mapping[str, Any]) -> dict[str, Any]:
 def _menu(demand: Demand, pinned: Pinned, sizes: Sizes) -> tuple[tuple[int, bool], ...]:
     """A few kernels, among which every row count finds one that is nearly its best. Each is added for its gain."""
     space = _space(demand, pinned)
+    space = space._replace(splits=MENU_SPLITS) if space.splits == SPLITS else space
     is_shared = np.array(space.splits) > 1
     times = np.stack([space.estimate(sizes._replace(m=m)).nanoseconds for m in LADDER], axis=-1)
     kinds = [np.where((is_shared == shared)[:, None], times, math.inf).min(1) for shared in (False, True)]
