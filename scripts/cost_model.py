@@ -4,10 +4,12 @@
     scripts/python scripts/cost_model.py fit FILE ...     anywhere, with SciPy: prints the constants that fit best
     scripts/python scripts/cost_model.py learn FILE FILE  anywhere: writes the weights of `correction.py`
     scripts/python scripts/cost_model.py check            on an H100: tunes products, and compares the untuned choice
+    scripts/python scripts/cost_model.py race             on an H100: races the untuned choice against cuBLAS
 
 Products are layers of public models, with random row counts. Fit and check with different seeds.
-After any change to the constants, learn again. A file's name starts with its card's. Beside this file, `h100_times.json`
-holds a sweep with seed 1, and `h200_times.json` one with seed 2, which alone has flipped tiles and clusters of four.
+After any change to the constants, learn again. A file's name starts with its card's. Beside this file,
+`h100_times.json` holds a sweep with seed 1, and `h200_times.json` one with seed 2. Only that one has flipped tiles and
+clusters of four.
 """
 
 import argparse
@@ -29,9 +31,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+import gemmsmith as gs
 from gemmsmith import _timing
 from gemmsmith._backends.hopper import choose, correction, cost, nvrtc, rank
 from gemmsmith._backends.hopper.config import CHOICES, Config, oriented
+from gemmsmith._backends.hopper.describe import summary
 from gemmsmith._backends.hopper.staging import stagings
 from gemmsmith._call import traced, work_of
 from gemmsmith._cli import epilogues
@@ -41,7 +45,7 @@ from gemmsmith._request import MATMUL, request
 from gemmsmith._tables.calls import Call
 from gemmsmith._target import TARGETS
 from gemmsmith._tuner.search import search
-from gemmsmith._tuner.trial import Trial
+from gemmsmith._tuner.trial import Trial, rotated
 
 H100, GPU = TARGETS["h100"], torch.device("cuda", 0)
 # Hidden size, the MLP's inner size, and the width of q, k and v together.
@@ -314,11 +318,27 @@ def check(options):
     print(f"From an empty cache, tuning takes up to {max(seconds[: options.cold], default=0):.1f} s.")
 
 
+def race(options):
+    leads = []
+    for product in products(options.count, options.seed):
+        work = product._replace(epilogue="none").work()
+        default = prepare(work, H100)
+        trial = Trial(Call.of(work), default, GPU)
+        contenders = {"ours": gs.matmul, "cuBLAS": torch.matmul}
+        calls = {name: lambda given, run=run: run(*given[0].operands) for name, run in contenders.items()}
+        times = _timing.race(calls, rotated([trial]), GPU)
+        leads.append(times["cuBLAS"] / times["ours"])
+        shown = f"{times['ours']:.1f} us, lead {leads[-1]:.2f}, {summary(default.choice.chosen)}"
+        print(f"{product.m}x{product.n}x{product.k} {product.layout}: {shown}", flush=True)
+    mean, behind = statistics.geometric_mean(leads), sum(lead < 0.95 for lead in leads)
+    print(f"The lead is {mean:.3f} in the geometric mean, and {min(leads):.2f} at worst. {behind} are under 0.95.")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     commands = parser.add_subparsers(required=True)
-    parsers = {run: commands.add_parser(run.__name__) for run in (sweep, fit, learn, check)}
-    for run, count, seed in ((sweep, 200, 1), (check, 40, 0)):
+    parsers = {run: commands.add_parser(run.__name__) for run in (sweep, fit, learn, check, race)}
+    for run, count, seed in ((sweep, 200, 1), (check, 40, 0), (race, 100, 9)):
         parsers[run].add_argument("--count", type=int, default=count, help="of products")
         parsers[run].add_argument("--seed", type=int, default=seed)
     parsers[sweep].add_argument("file")
