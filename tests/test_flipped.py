@@ -88,6 +88,16 @@ def test_four_widths_are_one_kernel(monkeypatch):
     assert len(found) == 1
 
 
+def test_a_batch_invariant_split_has_all_its_shares_at_every_row_count(monkeypatch):
+    monkeypatch.setattr(nvrtc, "version", lambda: None)
+
+    with gs.batch_invariant():
+        reports = [gs.explain(gs.linear, meta(m, 2**18), meta(256, 2**18), config={"split_k": 64}) for m in (2, 256)]
+
+    configs = [report.kernels[0].config for report in reports]
+    assert all(one["cluster_m"] * one["cluster_n"] <= 2 and one["split_k"] == 64 for one in configs)
+
+
 def test_a_pinned_tile_counts_rows_unless_it_says_otherwise():
     x, w = meta(392, 4096), meta(12288, 4096)
 

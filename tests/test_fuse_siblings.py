@@ -31,11 +31,12 @@ def weights(machine, depth, *widths, format="int4"):
 
 @pytest.mark.parametrize(("shape", "format"), [((1, 1, 128), "int4"), ((2, 3, 128), "nvfp4"), ((128,), "int8")])
 def test_each_layer_keeps_its_values_and_its_bias(plain, shape, format):
-    x, bias, reports = plain.randn(*shape), plain.randn(40), []
-    q, k, v = weights(plain, 128, 96, 40, 40, format=format)
+    x, biases, reports = plain.randn(*shape), [plain.randn(width) for width in (96, 40, 40)], []
+    each = weights(plain, 128, 96, 40, 40, format=format)
 
     def layers(x):
-        return gs.linear(x, q) * 2, gs.linear(x, k, bias=bias), gs.linear(x, v)
+        q, k, v = (gs.linear(x, weight, bias=bias) for weight, bias in zip(each, biases, strict=True))
+        return q * 2, k, v
 
     with torch.no_grad():
         got, want = compiled(layers, reports)(x), layers(x)
@@ -61,6 +62,16 @@ def test_what_stays_apart(plain, name):
 
     with gs.batch_invariant() if name == "batch invariance" else contextlib.nullcontext():
         run(x)
+
+    assert not reports
+
+
+@pytest.mark.parametrize("shapes", [[(64,), None], [(1, 1, 64)] * 2, [(3, 64)] * 2])
+def test_so_do_layers_whose_biases_differ_in_kind_or_have_rows(plain, shapes):
+    x, reports = plain.randn(2, 3, 128), []
+    layers = list(zip(weights(plain, 128, 64, 64), [shape and plain.randn(*shape) for shape in shapes], strict=True))
+
+    compiled(lambda x: [gs.linear(x, weight, bias=bias) for weight, bias in layers], reports)(x)
 
     assert not reports
 

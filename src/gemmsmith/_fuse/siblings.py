@@ -34,7 +34,8 @@ def families(graph: fx.Graph) -> list[list[Layer]]:
     found: dict[Hashable, list[Layer]] = defaultdict(list)
     for node in graph.find_nodes(op="call_function", target=torch.ops.gemmsmith.product.default):
         if layer := _layer(node):
-            found[node.args[1], json.dumps([layer.weight[1:], layer.recipe["options"]])].append(layer)
+            kind = json.dumps([layer.weight[1:], layer.recipe["options"], layer.recipe["bias"]])
+            found[node.args[1], kind].append(layer)
     return [family for family in found.values() if len(family) > 1]
 
 
@@ -52,6 +53,8 @@ def _layer(node: Node) -> Layer | None:
     (place, count, *_, rank), *more = described
     has_only_weights = (place, rank, more, len(others)) == (1, 2, [], count + recipe["bias"]) and len(args[3]) == 1
     if not has_only_weights or any(other.op != "placeholder" for other in others):
+        return None
+    if recipe["bias"] and value(others[-1]).shape != value(node)[0].shape[-1:]:
         return None
     is_read_plainly = all(user.target is operator.getitem and user.args[1] == 0 for user in node.users)
     is_few = 0 < math.prod(shape(x)[:-1]) <= MOST_ROWS and value(node)[0].numel()

@@ -54,6 +54,11 @@ class Config:
         return next(width for width in FLIPPED_WIDTHS if width >= self.block_n) if self.flipped else self.block_n
 
     @property
+    def least_n(self) -> int:
+        """The narrowest of those."""
+        return 16 + max(n for n in (0, *FLIPPED_WIDTHS) if n < self.block_n) if self.flipped else self.block_n
+
+    @property
     def consumers(self) -> int:
         return 2 if self.pingpong or self.block_m > 64 or self.feed.is_swapped else 1
 

@@ -109,7 +109,7 @@ def _product_constants(task: Task, config: Config, staging: Staging, workspace: 
         {"BLOCK_K": config.block_k, "PAIRS": len(task.problem.pairs), "A_BOX": a_box, "B_BOX": b_box},
         {"A_K_MAJOR": task.operands.a.k_major, "B_K_MAJOR": task.operands.b.k_major, "GATHERS": task.demand.gathers},
         {"A_ITEMSIZE": task.operands.a.itemsize, "PANELS": config.line_bytes[0] // 128},
-        {"WGMMA_N": config.wgmma_n, "SLAB_ROWS": slab_rows(config, task.demand)},
+        {"LEAST_N": config.least_n, "WGMMA_N": config.wgmma_n, "SLAB_ROWS": slab_rows(config, task.demand)},
         {"TRANSPOSED_AT": staging.transposed_at},
         {"JOINED": task.problem.second_half is not None},
         *(_scale_constants(task, config) if task.feed.kind != "plain" else ()),

@@ -16,8 +16,8 @@ from gemmsmith._epilogue.index import Index
 from gemmsmith._problem import Problem
 
 NEEDS = (
-    "flipped=True needs one product of 16-bit matrices whose first is row-major, an epilogue with no gate or "
-    "reduction, aligned 16-bit outputs, and no batch invariance"
+    "flipped=True needs one product of 16-bit matrices whose first is row-major, an epilogue with no gate, "
+    "reduction or table look-up, aligned 16-bit outputs of acc's own shape, and no batch invariance"
 )
 _PATHS: dict[Path, Path] = {
     "RowVector": "ColumnVector",

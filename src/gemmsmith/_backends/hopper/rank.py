@@ -202,8 +202,12 @@ def _space(demand: Demand, pinned: Pinned) -> Space:
             continue
         overflow = f"stages={config.stages} and the epilogue's buffers overflow {SHARED_BYTES} bytes of shared memory"
         shared = [cluster for cluster in clusters if not conflict(replace(config, **cluster), own)]
-        for deep, staging in _pipelines(config, own, "stages" in fields):
-            ways += [(replace(deep, **cluster), staging) for cluster in shared]
+        # Unless they are pinned, clusters of four come with one pipeline, which keeps the space small. They do not come
+        # with a pinned split, which they might cut short: batch invariance needs the same shares at every row count.
+        pairs = [cluster for cluster in shared if math.prod(cluster.values()) <= 2] or shared
+        for place, (deep, staging) in enumerate(_pipelines(config, own, "stages" in fields)):
+            offered = pairs if place or fields["split_all"] else shared
+            ways += [(replace(deep, **cluster), staging) for cluster in offered]
     if not ways:
         shown = {name: value for name, value in pinned if is_grouped or not name.startswith("split")}
         shown.pop("split_all", None)

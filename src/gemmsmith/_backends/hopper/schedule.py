@@ -51,8 +51,8 @@ def schedule(config: Config, task: Task) -> Schedule:
     all_split = config.split_all or task.batch_invariant
     split = tiles if all_split else tiles % room
     splits = min(config.split_k, stages, room if all_split else room // max(split, 1))
-    if task.batch_invariant:  # other row counts may get clusters of four, of which fewer fit
-        splits = min(splits, int(cluster_room(task.target.multiprocessors, 4)))
+    if task.batch_invariant:  # other row counts may get clusters, of which half as many fit
+        splits = min(splits, max(task.target.multiprocessors // 2, 1))
     split *= splits > 1
     # The shares of a tile must fall in one wave, so that its last block waits for none with a higher number.
     blocks = min(tiles + split * (splits - 1), room // splits * splits if all_split else room)

@@ -20,7 +20,7 @@ FUNCTION = "__device__ __forceinline__ void wgmma"
 def definition(task: Task, config: Config) -> str:
     pair = task.problem.pairs[0]
     if not config.feed.is_swapped:
-        widths = range(config.wgmma_n - 48 * config.flipped, config.wgmma_n + 1, 16)
+        widths = range(config.least_n, config.held_n + 1, 16) if config.flipped else [config.wgmma_n]
         types = PTX_TYPES[pair.a.dtype], PTX_TYPES[pair.b.dtype]
         return "\n".join(_from_shared_memory(task, width, *types) for width in widths)
     return _from_registers(slab_rows(config, task.demand), PTX_TYPES[pair.a.dtype])

@@ -97,11 +97,11 @@ DEVICE void accumulate(typename Operands::Accumulator& acc, Ring& ring, int dept
   if constexpr (!SWAPPED) Operands::template each_sum<Slabs>(acc, [&](Accumulated& sum) { clear(sum, depth); });
 }
 
-// A flipped kernel has a loop for each width up to 48 short of its own. Were they to share their accumulators, or leave them
+// A flipped kernel has a loop for each width that it serves. Were they to share their accumulators, or leave them
 // unset, ptxas would serialise the products.
 template <class Operands, int Width = BLOCK_N>
 DEVICE void accumulate_flipped(Sums& acc, int width, auto&&... rest) {
-  if constexpr (constexpr int next = Width - 8 * (CLUSTER_M > 2 ? CLUSTER_M : 2); next > BLOCK_N - 64)
+  if constexpr (constexpr int next = Width - 8 * (CLUSTER_M > 2 ? CLUSTER_M : 2); next >= LEAST_N)
     if (width < Width) return accumulate_flipped<Operands, next>(acc, width, rest...);
   using Narrow = typename Operands::template Narrowed<Width>;
   typename Narrow::Accumulator own;
