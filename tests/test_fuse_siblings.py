@@ -76,6 +76,7 @@ def test_so_do_layers_whose_biases_differ_in_kind_or_have_rows(plain, shapes):
     assert not reports
 
 
+@pytest.mark.backend("hopper")
 @pytest.mark.parametrize(("depth", "is_listed"), [(1024, True), (16384, False)])
 def test_long_sums_keep_the_kernels_that_can_split_them(plain, depth, is_listed):
     (first, second), reports = weights(plain, depth, 16, 16), []

@@ -56,18 +56,26 @@ def test_500_ops_train_under_torch_compile(fresh_compiler):
     assert_trains(torch.compile(layer, fullgraph=True, backend="aot_eager"), Machine("torch"))
 
 
-def test_a_long_chain_of_reductions_ends_in_pytorch(plain):
-    def epilogue(acc):
-        for _ in range(125):
-            acc = acc - acc.amax(-1, keepdim=True) * 0.01 + 0.02
-        return acc
+def chained(acc):
+    for _ in range(125):
+        acc = acc - acc.amax(-1, keepdim=True) * 0.01 + 0.02
+    return acc
 
+
+def test_a_long_chain_of_reductions_ends_in_pytorch(plain):
     x, w = plain.operands(20, 32, 16)
+
     with pytest.warns(gs.FusionWarning, match=f"a chain of {MAX_CHAINED} other reductions"):
-        assert_close(plain.linear(x, w, epilogue), epilogue(x.double() @ w.double().T))
+        assert_close(plain.linear(x, w, chained), chained(x.double() @ w.double().T))
+
+
+def test_a_kernel_holds_only_the_start_of_a_long_chain():
+    x, w = (torch.empty(rows, 16, dtype=torch.bfloat16, device="meta") for rows in (20, 32))
+
     with paper.without_compilers():
-        (kernel,) = gs.explain(gs.linear, x, w, epilogue, target="h100", backend="hopper").kernels
-    assert kernel.source.count(".finish(thread);") <= MAX_CHAINED
+        (kernel,) = gs.explain(gs.linear, x, w, chained, target="h100", backend="hopper").kernels
+
+    assert 0 < kernel.source.count(".finish(thread);") <= MAX_CHAINED
 
 
 def sines(count):
