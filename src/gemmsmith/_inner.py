@@ -32,13 +32,13 @@ def run(
 
     `only_if` is a 0-d bool among `args` that the function reads. Where it is false, the results may be left unwritten.
     """
-    problem = Problem.of(operands) if operands else None
-    shape = (*problem.batch, problem.m, problem.n) if problem else tuple(args[0].shape)
     device = (operands or args)[0].device
     reads, tensors = captures.read(function, args)
     assert reads is not None, captures.doubt(function, args)
-    key = (reads, shape, device, *((tensor.shape, tensor.dtype) for tensor in tensors))
+    key = (reads, device, *((x.shape, x.stride()) for x in operands), *((t.shape, t.dtype) for t in tensors))
     if (known := _programs.get(key)) is None:
+        problem = Problem.of(operands) if operands else None
+        shape = (*problem.batch, problem.m, problem.n) if problem else tuple(args[0].shape)
         found = trace(function, args, tensors, shape, torch.float32, device)
         known = _programs.remember(key, (found.program, found.numbers, found.inputs[len(tensors) :]))
     program, numbers, constants = known

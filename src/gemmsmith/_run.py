@@ -60,7 +60,7 @@ _runners: Bounded[Runner] = Bounded()
 
 
 def runner(work: Work, select: Callable[[Work, Target], Selection] = lookup.select) -> Runner:
-    """Hashing the program takes some microseconds a node, so a hot path keeps what this returns."""
+    """The key takes some microseconds a tensor, so a hot path keeps what this returns."""
     layouts = (tuple(map(_layout_key, tensors)) for tensors in (work.operands, work.inputs, work.outs))
     key = (scope.stamp, work.program, work.device, work.settings, *layouts)
     return _runners.get(key) or scope.remembered(_runners, key, functools.partial(_new_runner, work, select))

@@ -61,7 +61,8 @@ def evaluate(
     A 16-bit value is in its own dtype if that holds it exactly, and otherwise in fp32. A value is dropped after its
     last use, unless it is an output, is in `keep`, or is read by a node that is not listed.
     """
-    order = list(nodes)
+    if not (order := list(nodes)):
+        return
     last_use = {source: position for position in order for source in program.nodes[position].refs()}
     listed, kept = set(order), {*keep, *program.outputs}
     for position, node in enumerate(program.nodes):
