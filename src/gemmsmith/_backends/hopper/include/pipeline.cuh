@@ -29,6 +29,7 @@ struct Ring {
   DEVICE void await_full() const { await_barrier(full(stage), parity); }
 
   DEVICE static void release(u32 stage, int lane) {
+    if (SCALED || SWAPPED) __syncwarp();  // there, every lane has read the stage
     if (lane >= CLUSTER) return;
     if constexpr (CLUSTER > 1) arrive_in_block(empty(stage), lane);
     else arrive(empty(stage));

@@ -34,6 +34,7 @@ struct Queue {
     const int mine = ByWarp ? shared<int>(at + threadIdx.x % 8 * 4) : 0;
     const auto word = [&](int i) { return ByWarp ? __shfl_sync(~0u, mine, i) : shared<int>(at + 4 * i); };
     const Job job{{word(0), word(1), word(2), word(3)}, {word(4), word(5)}};
+    if (ByWarp) __syncwarp();  // one lane arrives for all
     if (!ByWarp || elected()) arrive(empty(slot));
     if (ByWarp) __syncwarp();  // or else ptxas keeps the main loop's descriptors out of uniform registers
     return job;
