@@ -2,14 +2,13 @@
 
     scripts/python scripts/cost_model.py sweep FILE       on a Hopper card: times many configs of random products
     scripts/python scripts/cost_model.py fit FILE ...     anywhere, with SciPy: prints the constants that fit best
-    scripts/python scripts/cost_model.py learn FILE FILE  anywhere: writes the weights of `correction.py`
+    scripts/python scripts/cost_model.py learn FILE ...   anywhere: writes the weights of `correction.py`
     scripts/python scripts/cost_model.py check            on an H100: tunes products, and compares the untuned choice
     scripts/python scripts/cost_model.py race             on an H100: races the untuned choice against cuBLAS
 
-Products are layers of public models, with random row counts. Fit and check with different seeds.
-After any change to the constants, learn again. A file's name starts with its card's. Beside this file,
-`h100_times.json` holds a sweep with seed 1, and `h200_times.json` one with seed 2. Only that one has flipped tiles and
-clusters of four.
+Products are layers of public models, with random row counts, and in a sweep also long sums. Fit and check with
+different seeds. After any change to the constants, learn again. A file's name starts with its card's. Beside this
+file, `h100_times.json` holds sweeps with seeds 1 and 3, and `h200_times.json` one with seed 2.
 """
 
 import argparse
@@ -57,7 +56,7 @@ MODELS = [
 ]
 EPILOGUES = ("none",) * 12 + ("swiglu", "gelu_tanh", "residual")
 MOST_TERMS = 3e11  # about a millisecond
-NETWORKS, WIDTH, STEPS = 3, 20, 700
+NETWORKS, WIDTH, STEPS = 3, 40, 1000
 PARTS = 5  # of the products, each held out in turn
 
 
@@ -103,6 +102,17 @@ def products(count, seed):
     return list(found)
 
 
+def long_sums(count, seed):
+    """Few tiles over many terms, as in the gradient of a narrow layer, an adapter or a router."""
+    draw, found = random.Random(seed), {}
+    while len(found) < count:
+        m, n = (draw.choice([16, 64, 64, 128, 128, 192, 256, 256, 320, 384, 512, 512, 768, 1024, 2048]) for _ in "mn")
+        k = 1024 * round(2 ** draw.uniform(2.5, 7))
+        if m * n <= 2**20:
+            found[Product(m, n, k, draw.choice(["tn", "tn", "nt"]), "none")] = None
+    return list(found)
+
+
 def worth_timing(task, count):
     """The untuned choice, the `count` best estimates, and as many of the next. The first come in other bands too."""
     ranking = rank.Ranking(task, {})
@@ -134,7 +144,8 @@ def compiled(product):
 
 def sweep(options):
     with multiprocessing.get_context("fork").Pool() as pool:  # before CUDA starts
-        prepared = pool.map(compiled, products(options.count, options.seed), chunksize=1)
+        drawn = long_sums(options.count // 4, options.seed) + products(options.count, options.seed)
+        prepared = pool.map(compiled, drawn, chunksize=1)
     if not torch.cuda.is_available():
         raise SystemExit(f"{sum(len(found) for _, found in prepared)} configs are compiled. Timing them takes a GPU.")
     from gemmsmith._backends.hopper.launch import Launch
@@ -247,23 +258,19 @@ def fit(options):
 
 
 def learn(options):
-    """The first network learns from the first file, and the one for rare kinds from what that leaves of the second."""
-    networks = []
-    for file in options.files:
-        networks.append(learned([Timings(task.demand, [(task, timed)]) for task, timed in loaded([file])], networks))
-    rounded = [{name: np.round(values, 6).tolist() for name, values in one.items()} for one in networks]
-    Path(correction.__file__).with_suffix(".json").write_text("[\n" + ",\n".join(map(json.dumps, rounded)) + "\n]\n")
+    network = learned([Timings(task.demand, [(task, timed)]) for task, timed in loaded(options.files)])
+    rounded = {name: np.round(values, 6).tolist() for name, values in network.items()}
+    Path(correction.__file__).with_suffix(".json").write_text(json.dumps(rounded) + "\n")
 
 
-def learned(each, earlier):
+def learned(each):
     columns = []
     for case, one in enumerate(each):
         found, usual = one.estimate(), np.nonzero(one.has_usual_band[:, None])
         inputs = correction.features(found, one.kernels, one.demand, one.sizes, one.splits, usual)
-        estimates = np.log(found.nanoseconds[usual]) + sum(correction.output(other, inputs) for other in earlier)
-        by_config = one.logs, one.losses, correction.rare(one.kernels)[:, 0] | (not earlier)
-        columns.append((inputs, estimates, *(values[usual[0]] for values in by_config), np.full(len(inputs), case)))
-    inputs, estimates, logs, losses, applies, cases = (
+        by_config = np.log(found.nanoseconds[:, 0]), one.logs, one.losses
+        columns.append((inputs, *(values[usual[0]] for values in by_config), np.full(len(inputs), case)))
+    inputs, estimates, logs, losses, cases = (
         torch.tensor(np.concatenate(column)) for column in zip(*columns, strict=True)
     )
     mean, deviation = inputs.mean(0), inputs.std(0).clamp(min=1e-3)
@@ -282,10 +289,9 @@ def learned(each, earlier):
             return values.new_zeros(len(each), values.shape[1]).index_add(0, case, values)[case]
 
         for _ in range(STEPS):
-            error = 0.1 * ((x @ first + bias).tanh().view(-1, NETWORKS, WIDTH) * second).sum(2)
-            error = error * applies[rows, None] - wanted
+            error = 0.1 * ((x @ first + bias).tanh().view(-1, NETWORKS, WIDTH) * second).sum(2) - wanted
             error = error - 0.85 * by_case(weight * error) / by_case(weight)
-            loss = (weight * error**2).mean(0).sum() + 1e-5 * (first.square().sum() + second.square().sum())
+            loss = (weight * error**2).mean(0).sum() + 7e-6 * (first.square().sum() + second.square().sum())
             optimizer.zero_grad(), loss.backward(), optimizer.step(), schedule.step()
         first = first.detach().double() / deviation[:, None]
         return first, bias.detach() - mean @ first, 0.1 / NETWORKS * second.detach().double().flatten()
@@ -293,7 +299,7 @@ def learned(each, earlier):
     held_out = estimates.clone()
     for part in range(PARTS):
         first, bias, second = trained(cases % PARTS != part)
-        held_out += (cases % PARTS == part) * applies * ((inputs @ first + bias).tanh() @ second)
+        held_out += (cases % PARTS == part) * ((inputs @ first + bias).tanh() @ second)
     for name, guess in (("uncorrected", estimates), ("held out", held_out)):
         report(name, [losses[cases == case][guess[cases == case].argmin()].expm1().item() for case in range(len(each))])
     found = *inputs.aminmax(dim=0), *trained(cases >= 0)
@@ -342,8 +348,8 @@ def main():
         parsers[run].add_argument("--count", type=int, default=count, help="of products")
         parsers[run].add_argument("--seed", type=int, default=seed)
     parsers[sweep].add_argument("file")
-    for run, count in ((fit, "+"), (learn, 2)):
-        parsers[run].add_argument("files", nargs=count)
+    for run in (fit, learn):
+        parsers[run].add_argument("files", nargs="+")
     parsers[check].add_argument("--cold", type=int, default=40, help="how many products start from an empty cache")
     for run, one in parsers.items():
         one.set_defaults(run=run)

@@ -83,7 +83,8 @@ def test_four_widths_are_one_kernel(monkeypatch):
     monkeypatch.setattr(nvrtc, "version", lambda: None)
     calls = [(meta(width + 500, 512), meta(1024, 512), width) for width in (208, 224, 240, 256)]
 
-    found = {gs.explain(gs.linear, x, w, config={**SMALL, "block_n": n}).kernels[0].source for x, w, n in calls}
+    config = {**SMALL, "stages": 4}
+    found = {gs.explain(gs.linear, x, w, config={**config, "block_n": n}).kernels[0].source for x, w, n in calls}
 
     assert len(found) == 1
 

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import gemmsmith as gs
-from gemmsmith._backends.hopper import nvrtc
+from gemmsmith._backends.hopper import nvrtc, rank
 from gemmsmith._backends.hopper.emit import divisor
 from gemmsmith._backends.triton import compiler
 
@@ -88,6 +88,16 @@ def test_a_sum_is_shared_where_tiles_are_few(monkeypatch, shape, splits):
     (usual,), (invariant,) = (gs.explain(gs.linear, x, w, batch_invariant=on).kernels for on in (False, True))
 
     assert (usual.config["split_k"] > 1, invariant.config["split_k"]) == (splits, 1)
+
+
+def test_a_weights_gradient_is_not_held_to_the_menu(monkeypatch):
+    monkeypatch.setattr(nvrtc, "version", lambda: None)
+    monkeypatch.setattr(rank.Ranking, "_from_menu", None)
+    grad, x = (torch.empty(40_000, width, dtype=torch.bfloat16, device="meta") for width in (128, 384))
+
+    (kernel,) = gs.explain(gs.matmul, grad.T, x).kernels
+
+    assert kernel.config["split_k"] > 1
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Corrects the cost model's estimates by small networks, for what its formulas miss.
+"""Corrects the cost model's estimates by a small network, for what its formulas miss.
 
 They err most in single waves, where a time depends on which blocks ask L2 for the same lines. The weights, in
 `correction.json`, are written by `scripts/cost_model.py learn`, and hold only for the present constants of `cost.py`.
@@ -15,12 +15,15 @@ from typing import Any
 import numpy as np
 from numpy import log, minimum
 
+from gemmsmith._backends.hopper.config import cluster_room
 from gemmsmith._backends.hopper.cost import Array, Estimates, Kernels, Sizes
 from gemmsmith._backends.hopper.demand import Demand
+from gemmsmith._backends.hopper.schedule import is_helped
 
-NEAR, NEAREST = 1.4, 288  # times the best estimate, and places after it: the network has seen no worse config
+NEAR, NEAREST = 1.4, 400  # times the best estimate, and places after it: the network has seen no worse config
 MOST = 0.25  # of a correction, in logarithms
-DOUBT = 0.02  # by which a rare kind must lead: it was timed on an H200 only, and takes longer to compile
+HALVED = 150e3  # nanoseconds. Over longer times the formulas do as well, and the timings stray with the heat
+FLIPPED = 0.02  # by which a flipped kernel must lead: its times stray further, and it takes longer to compile
 
 
 def corrected(found: Estimates, k: Kernels, demand: Demand, sizes: Sizes, split_k: Array) -> Estimates:
@@ -28,21 +31,24 @@ def corrected(found: Estimates, k: Kernels, demand: Demand, sizes: Sizes, split_
     is_grouped, is_light = demand.ragged or demand.listed, demand.read_bytes + demand.written_bytes <= 4
     if is_grouped or demand.feed.bits != (16, 16) or demand.folds or not is_light or sizes.batches > 1:
         return found
-    times, is_rare = found.nanoseconds.copy(), rare(k)[:, 0]
+    times, logs = found.nanoseconds.copy(), np.full_like(found.nanoseconds, MOST)
+    if np.any(sizes.a_straddles | sizes.b_straddles):  # the formulas have seen such rows, but not with these kernels
+        return found._replace(nanoseconds=times * np.exp(logs * ((k.flipped > 0) | (k.cluster_m * k.cluster_n > 2))))
     times[:, 1:][times[:, 1:] == times[:, :-1]] = np.inf  # splits that are cut to the same number
-    usual = times if is_rare.all() else times[~is_rare]
-    times[is_rare & np.any(sizes.a_straddles | sizes.b_straddles)] = np.inf  # they were not timed with such rows
-    limit = np.partition(usual, last := min(NEAREST, usual.size - 1), axis=None)[last]
-    near = np.nonzero(times <= min(limit, NEAR * usual.min()))
-    inputs, logs = features(found, k, demand, sizes, split_k, near), np.full_like(found.nanoseconds, MOST)
-    for_all, for_rare = (output(weights, inputs) for weights in _weights())
-    logs[near] = (for_all + is_rare[near[0]] * (for_rare + DOUBT)).clip(-MOST, MOST)
-    return found._replace(nanoseconds=found.nanoseconds * np.exp(logs))
+    times[~_has_best_staging(times[:, 0], k)] = np.inf
+    limit = np.partition(times, last := min(NEAREST, times.size - 1), axis=None)[last]
+    near = np.nonzero(times <= min(limit, NEAR * times.min()))
+    trust = 1 / (1 + (times.min() / HALVED) ** 2)
+    logs[near] = trust * output(_weights(), features(found, k, demand, sizes, split_k, near)).clip(-MOST, MOST)
+    return found._replace(nanoseconds=found.nanoseconds * np.exp(logs + FLIPPED * k.flipped))
 
 
-def rare(k: Kernels) -> Any:
-    """The kinds that a second network corrects further: flipped tiles, and clusters of four."""
-    return (k.flipped > 0) | (k.cluster_m * k.cluster_n > 2)
+def _has_best_staging(times: Array, k: Kernels) -> Any:
+    """Each config was timed with one staging, so the network cannot choose among them."""
+    configs = k.config[:, 0].astype(int)
+    least = np.full(configs.max() + 1, np.inf)
+    np.minimum.at(least, configs, times)
+    return times == least[configs]
 
 
 def output(weights: Mapping[str, Any], inputs: Any) -> Any:
@@ -59,22 +65,36 @@ def features(
         return np.asarray(np.broadcast_to(values, found.nanoseconds.shape)[places])
 
     sizes = sizes.seen_by(k)
-    total, splits, waves = at(found.nanoseconds), at(found.splits), at(found.waves)
-    down, across = at(found.down), at(found.across)
-    tiles_down = at(sizes.m / k.block_m)
+    total, splits, waves, tiles = map(at, (found.nanoseconds, found.splits, found.waves, found.tiles))
+    down, across, m, n, depth = map(at, (found.down, found.across, sizes.m, sizes.groups * demand.parts, sizes.depth))
+    block_m, block_n, cluster_m, cluster_n, stages = map(at, (k.block_m, k.block_n, k.cluster_m, k.cluster_n, k.stages))
+    rows, cluster, tiles_down = minimum(block_m, m), cluster_m * cluster_n, np.ceil(m / block_m)
+    room = cluster_room(at(sizes.multiprocessors), cluster) * cluster
+    last_tiles = (tiles - 1) % room + 1
     columns = [
-        *map(at, (k.block_m, k.block_n, k.pingpong, k.cluster_m, k.cluster_n, split_k > 1)),
-        *map(log, (at(k.stages), at(k.step_groups), total, splits, waves, down, across, at(sizes.depth) / splits)),
-        *(waves == 1, minimum(at(found.tiles / sizes.multiprocessors) * splits, 1)),
-        *(minimum(tiles_down, 1), at(k.cluster_m) - np.ceil(tiles_down) / down),
-        *map(at, (1 - k.a_k_major, (1 - k.b_k_major) * 64 / k.b_box)),
+        # The product and the card.
+        *map(log, (m, n, depth, total, at(sizes.bytes_per_ns), at(1 + demand.slots))),
+        *map(at, (demand.read_bytes, (1 - k.a_k_major) * 64 / k.a_box, (1 - k.b_k_major) * 64 / k.b_box)),
+        # The kernel.
+        *(block_m, block_n, block_n % 64 == 0, cluster_m, cluster_n, cluster == 1, cluster > 2),
+        *(log(stages), log(stages * (rows + block_n)), log(at(k.step_groups))),
+        *map(at, (k.pingpong, k.flipped, 1 - k.a_k_major, split_k > 1)),
+        # How its tiles fit.
+        *(log(waves), log(down), log(across), waves == 1, down == 1, across == 1),
+        *(minimum(tiles * splits / at(sizes.multiprocessors), 1), last_tiles * splits / room),
+        *(rows / block_m, cluster_m - tiles_down / down, log(tiles / tiles_down / np.ceil(n / block_n))),
+        *(m / (down * block_m * cluster_m), n / (across * block_n * cluster_n)),
+        # Its shares of sums.
+        *(log(splits), log(depth / splits), splits % 4 == 0, is_helped(rows, block_n, splits)),
+        # What is moved, and what each resource takes, for the time.
+        (splits - 1) * last_tiles * rows * block_n / total,
+        tiles * depth * (rows / cluster_n + block_n / cluster_m) / total,
         *(at(bound) / total for bound in found.bounds.values()),
-        *map(at, (k.flipped, k.cluster_m * k.cluster_n > 2)),
     ]
     return np.stack(columns, axis=1, dtype=float)
 
 
 @functools.cache
-def _weights() -> list[dict[str, Array]]:
+def _weights() -> dict[str, Array]:
     stored = json.loads((resources.files(__package__) / "correction.json").read_bytes())
-    return [{name: np.array(values) for name, values in network.items()} for network in stored]
+    return {name: np.array(values) for name, values in stored.items()}

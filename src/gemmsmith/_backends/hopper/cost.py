@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from gemmsmith._backends.hopper.config import Config, boxes, cluster_room, slab_rows
 from gemmsmith._backends.hopper.demand import Demand
-from gemmsmith._backends.hopper.schedule import HELPED_BYTES
+from gemmsmith._backends.hopper.schedule import is_helped
 from gemmsmith._backends.hopper.staging import Staging, registers
 from gemmsmith._backends.hopper.task import Task
 
@@ -74,6 +74,8 @@ NARROW_STEPS = 1.05  # of 16 groups, in a large tile
 NARROW_BOXES = 1.02  # of a B whose columns are neighbours in memory
 TALL_RAGGED = 1.12  # in a group's last tile, one consumer often has all the rows
 GATHERED_ROW = 1.9  # what a line adds where lanes copy it
+SHIFTED = 1.5  # an epilogue that nothing hides, where lanes shift its rows into line
+SHIFTED_ROW = 8.0  # what each row of such a tile adds, for the sectors that it shares with its neighbours
 QUADS = 1.05  # clusters of four
 SHALLOW = 1.02  # three stages or two, with no captures to make room for
 # Fitted by themselves, to some 30 quantized products.
@@ -142,16 +144,18 @@ class Kernels(NamedTuple):
     flipped: Array
     a_k_major: Array
     b_k_major: Array
+    config: Array  # a number, which those share that differ only in their staging
 
     @staticmethod
     def of(ways: Sequence[tuple[Config, Staging]], demand: Demand) -> Kernels:
+        numbers: dict[Config, int] = {}
         rows = [
             (
                 *(c.block_m, c.block_n, c.wgmma_n, slab_rows(c, demand), c.line_bytes[0] / 128),
                 *(c.pingpong, c.cluster_m, c.cluster_n, c.stages),
                 *(c.consumers, c.accumulators, *boxes(c, own)),
                 *(s.step_groups, s.load_steps, s.unroll, registers(c, own, s)),
-                *(c.flipped, own.a_k_major, own.b_k_major),
+                *(c.flipped, own.a_k_major, own.b_k_major, numbers.setdefault(c, len(numbers))),
             )
             for c, s in ways
             if (own := demand.flipped if c.flipped else demand)
@@ -226,6 +230,7 @@ def estimate(k: Kernels, demand: Demand, sizes: Sizes, split_k: Array, split_all
     drift = 1 + DRIFT * (cluster == 1) * minimum(sizes.depth / 128, 1) * minimum(whole / 8, 1) * loading / steady
     total = _blend(whole * steady * drift + ends, memory + sharing / 2, sharpness=MEMORY_BLEND)
     total = total + LAUNCH + FIRST_STAGE * (rows + k.block_n) + CLUSTER_LAUNCH * (cluster > 1)
+    total = total + SHIFTED_ROW * bool(demand.ring_bytes) * rows * (whole + last)
     total = total * where(cluster > 2, QUADS, 1) * where(k.registers > 226, SPILL, 1)
     total = total * where(split_k > 1, SHARING_CODE, 1)
     total = total * where((k.step_groups == 16) & (k.accumulators > 64), NARROW_STEPS, 1)
@@ -305,6 +310,7 @@ def _epilogues(k: Kernels, demand: Demand) -> tuple[Array, Array]:
     warps = where(k.pingpong + (k.block_m <= 64), 1, k.consumers)  # on one scheduler
     waits = waits + (SWAPPED_TILE + TRANSPOSED_SUM * k.block_m * k.block_n) * demand.feed.is_swapped
     alone = waits + elements * warps * _blend(slots * INSTRUCTION, demand.special * SPECIAL)
+    alone = alone * (SHIFTED if demand.ring_bytes else 1)
     return alone, waits + elements * _blend(slots * CONTENDED_INSTRUCTION, demand.special * SPECIAL)
 
 
@@ -313,5 +319,5 @@ def _sharing(k: Kernels, rows: Array, splits: Array) -> Array:
     lines = rows * k.block_n / 32
     rounds = k.accumulators / maximum(208 - k.accumulators, 8)
     gathered = GATHERED_LINE * lines + GATHERING * rounds
-    is_helped = (splits - 2) * lines * 128 > HELPED_BYTES
-    return np.asarray(HANDOVER + GIVEN_LINE * lines + where(is_helped, HELPING + 2 * gathered, (splits - 1) * gathered))
+    adding = where(is_helped(rows, k.block_n, splits), HELPING + 2 * gathered, (splits - 1) * gathered)
+    return np.asarray(HANDOVER + GIVEN_LINE * lines + adding)

@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gemmsmith._backends.hopper.config import MAX_STAGES, Config, choices, conflict, oriented
+from gemmsmith._backends.hopper.config import MAX_STAGES, Config, choices, conflict
 from gemmsmith._backends.hopper.correction import corrected
 from gemmsmith._backends.hopper.cost import Estimates, Kernels, Sizes, estimate
 from gemmsmith._backends.hopper.demand import Demand
 from gemmsmith._backends.hopper.flip import NEEDS
-from gemmsmith._backends.hopper.schedule import schedule
 from gemmsmith._backends.hopper.staging import SHARED_BYTES, Staging, stagings
 from gemmsmith._backends.hopper.task import Task
 from gemmsmith._problem import NoDirectPath
@@ -27,17 +26,17 @@ Pinned = tuple[tuple[str, Any], ...]
 
 TILE_FIELDS = {"block_m", "block_n", "cluster_m", "cluster_n"}
 SPLITS = (1, 2, 3, 4, 6, 8, 16, 64)  # each is cut to what fills the device
-HELPED_STAGES = 4  # with more, the shares of a long sum end far apart
 EPILOGUE_BYTES = 64 << 10  # of shared memory: a tile that leaves this much fits with one row's buffers or with many's
 # A menu is made for these row counts, with these weights. Each of the large ones fills its waves in another way.
 LADDER = {16: 3, 64: 3, 128: 3, 192: 1, 256: 2, 12000: 2}
-LADDER |= dict.fromkeys((320, 448, 560, 640, 832, 960, 1152, 1344, 1600, 1920, 2304, 2816, 3456, 5000), 1)
+LADDER |= dict.fromkeys((320, 384, 448, 576, 704, 832, 1024, 1216, 1472, 1792, 2304, 2816, 3456, 5000), 1)
 MENU_SPLITS = (1, 2, 4, 64)  # enough to tell kernels apart, in half the time
 MENU_SIZE = 7
 WORTH_A_KERNEL = 1.01
 # A multiple of this is a training batch, likely to recur. It gets the best of all kernels if it is a power of two, or
 # if that is worth leaving the menu for.
 ROUND_ROWS = 512
+ROUND_WIDTH = 64  # in its place where A is transposed, as in a weight's gradient, whose rows are a layer's width
 WORTH_LEAVING = 1.03
 
 
@@ -80,7 +79,7 @@ class Ranking:
 
     def best(self) -> Candidate:
         m = self.task.problem.m
-        if m % ROUND_ROWS:
+        if m % (ROUND_ROWS if self.task.demand.a_k_major else ROUND_WIDTH):
             return self._from_menu()
         fastest = next(self.all())
         if m.bit_count() == 1:
@@ -112,20 +111,10 @@ class Ranking:
         config, staging = self.space.ways[row]
         split_k = max(int(at(found.splits)), 2) if self.space.splits[column] > 1 else 1
         config = replace(config, **{"band": int(at(found.band)), "split_k": split_k, **self.pinned})
-        task = oriented(self.task, config)
-        if split_k > 1 and "stages" not in self.pinned and _is_long_sum(config, task):
-            config = replace(config, stages=min(config.stages, HELPED_STAGES))
-            staging = next(s for s in stagings(config, task.demand) if s.step_groups == staging.step_groups)
         bound = max(found.bounds, key=lambda name: at(found.bounds[name]))
         return Candidate(
             config, staging, at(found.nanoseconds) / 1e3, int(at(found.tiles)), int(at(found.waves)), bound
         )
-
-
-def _is_long_sum(config: Config, task: Task) -> bool:
-    """Every tile is split many ways. Where only a last wave is, the whole tiles decide the stages."""
-    dealt = schedule(config, task)
-    return bool(dealt.helpers) and not dealt.unsplit
 
 
 def _least(values: Any) -> tuple[int, int]:

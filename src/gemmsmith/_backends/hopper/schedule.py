@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 from gemmsmith._backends.hopper.config import Config, cluster_room, clusters, depth
 from gemmsmith._backends.hopper.operands import Operand
@@ -61,7 +62,7 @@ def schedule(config: Config, task: Task) -> Schedule:
     helpers = lead = 0
     if task.batch_invariant:
         pass  # the order of a sum follows from split_k and the depth alone
-    elif (splits - 2) * rows * config.block_n * 4 > HELPED_BYTES:
+    elif is_helped(rows, config.block_n, splits):
         helpers = min(splits - 1, 32)
         helpers -= helpers % fours if helpers > fours else 0
     else:
@@ -77,6 +78,11 @@ def schedule(config: Config, task: Task) -> Schedule:
     own_bytes = a_line * rows / config.cluster_n / across + b_line * config.block_n / config.cluster_m / down
     prefetched = min(round((STREAM_PREFETCH_BYTES if a or b else PREFETCH_BYTES) / own_bytes), MAX_PREFETCHED)
     return Schedule(blocks, tiles - split, split, splits, max(stages - lead, splits), helpers, prefetched, a + 2 * b)
+
+
+def is_helped(rows: Any, columns: Any, splits: Any) -> Any:
+    """Whether other blocks add up the shares of such a tile. The sizes may be arrays."""
+    return (splits - 2) * rows * columns * 4 > HELPED_BYTES
 
 
 def _is_streamed(task: Task, operand: Operand) -> bool:
