@@ -33,7 +33,8 @@ def corrected(found: Estimates, k: Kernels, demand: Demand, sizes: Sizes, split_
         return found
     times, logs = found.nanoseconds.copy(), np.full_like(found.nanoseconds, MOST)
     if np.any(sizes.a_straddles | sizes.b_straddles):  # the formulas have seen such rows, but not with these kernels
-        return found._replace(nanoseconds=times * np.exp(logs * ((k.flipped > 0) | (k.cluster_m * k.cluster_n > 2))))
+        is_unseen = (k.flipped > 0) | (k.cluster_m * k.cluster_n > 2)
+        return found if is_unseen.all() else found._replace(nanoseconds=times * np.exp(logs * is_unseen))
     times[:, 1:][times[:, 1:] == times[:, :-1]] = np.inf  # splits that are cut to the same number
     times[~_has_best_staging(times[:, 0], k)] = np.inf
     limit = np.partition(times, last := min(NEAREST, times.size - 1), axis=None)[last]

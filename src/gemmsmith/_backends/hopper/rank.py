@@ -29,7 +29,7 @@ SPLITS = (1, 2, 3, 4, 6, 8, 16, 64)  # each is cut to what fills the device
 EPILOGUE_BYTES = 64 << 10  # of shared memory: a tile that leaves this much fits with one row's buffers or with many's
 # A menu is made for these row counts, with these weights. Each of the large ones fills its waves in another way.
 LADDER = {16: 3, 64: 3, 128: 3, 192: 1, 256: 2, 12000: 2}
-LADDER |= dict.fromkeys((320, 384, 448, 576, 704, 832, 1024, 1216, 1472, 1792, 2304, 2816, 3456, 5000), 1)
+LADDER |= dict.fromkeys((320, 384, 448, 576, 640, 704, 832, 1024, 1216, 1472, 1792, 2304, 2816, 3456, 5000), 1)
 MENU_SPLITS = (1, 2, 4, 64)  # enough to tell kernels apart, in half the time
 MENU_SIZE = 7
 WORTH_A_KERNEL = 1.01
