@@ -124,7 +124,7 @@ def worth_timing(task, count):
         near[ranking._candidate(row, found, row, column).config] = None
     best, others = list(near)[:count], list(near)[count:]
     others = random.Random(0).sample(others, min(len(others), count))
-    bands = [dataclasses.replace(c, band=band) for c in best[:2] for band in (2 * c.band, c.band // 2) if band]
+    bands = [c._replace(band=band) for c in best[:2] for band in (2 * c.band, c.band // 2) if band]
     return list(dict.fromkeys([ranking.best().config, *best, *others, *bands]))
 
 

@@ -112,4 +112,4 @@ def _ever_leaner(ranking: Ranking) -> Iterator[Candidate]:
         if (needed := registers(candidate.config, demand, candidate.staging)) > least:
             yield (candidate := next(ranking.all(max(needed - saving, least))))
     if demand.folds:
-        yield replace(candidate, staging=replace(candidate.staging, recomputes=True))
+        yield replace(candidate, staging=candidate.staging._replace(recomputes=True))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,8 +22,7 @@ HEIGHTS = (64, 128, 192, 256)
 FLIPPED_WIDTHS = (64, 128, 160, 192, 256)  # 160 has room for a stage more than 192
 
 
-@dataclass(frozen=True)
-class Config:
+class Config(NamedTuple):  # a first call makes and hashes thousands, which a dataclass would slow
     """The fields that `config=` may pin, and what follows from them."""
 
     block_m: int

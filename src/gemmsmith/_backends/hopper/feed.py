@@ -8,8 +8,7 @@ swapped    B is decoded in registers, and takes the place of wgmma's left operan
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -22,8 +21,7 @@ WHOLE_ROW = 2**30  # the terms of a block that no sum outgrows
 SCALE_TYPES = {**STORAGE, torch.float8_e8m0fnu: "e8m0"}
 
 
-@dataclass(frozen=True)
-class Feed:
+class Feed(NamedTuple):
     kind: Literal["plain", "promoted", "swapped"] = "plain"
     bits: tuple[int, int] = (16, 16)  # of an element of A, and of B
     # The itemsizes of the two tensors that travel with a stage, or 0: the scales of A and B, or else B's and its zeros.

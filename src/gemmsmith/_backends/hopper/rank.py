@@ -8,7 +8,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -99,7 +99,7 @@ class Ranking:
         """Fastest first, and each tile once."""
         found, seen = self.estimate(), set()
         for row in np.argsort(found.nanoseconds.min(1), kind="stable"):
-            tile = replace(self.space.ways[row][0], stages=0)
+            tile = self.space.ways[row][0]._replace(stages=0)
             if tile not in seen and self.space.kernels.registers[row, 0] <= most_registers:
                 seen.add(tile)
                 yield self._candidate(row, found, row, int(found.nanoseconds[row].argmin()))
@@ -110,7 +110,7 @@ class Ranking:
 
         config, staging = self.space.ways[row]
         split_k = max(int(at(found.splits)), 2) if self.space.splits[column] > 1 else 1
-        config = replace(config, **{"band": int(at(found.band)), "split_k": split_k, **self.pinned})
+        config = config._replace(**{"band": int(at(found.band)), "split_k": split_k, **self.pinned})
         bound = max(found.bounds, key=lambda name: at(found.bounds[name]))
         return Candidate(
             config, staging, at(found.nanoseconds) / 1e3, int(at(found.tiles)), int(at(found.waves)), bound
@@ -190,13 +190,13 @@ def _space(demand: Demand, pinned: Pinned) -> Space:
             conflicts.append(reason)
             continue
         overflow = f"stages={config.stages} and the epilogue's buffers overflow {SHARED_BYTES} bytes of shared memory"
-        shared = [cluster for cluster in clusters if not conflict(replace(config, **cluster), own)]
+        shared = [cluster for cluster in clusters if not conflict(config._replace(**cluster), own)]
         # Unless they are pinned, clusters of four come with one pipeline, which keeps the space small. They do not come
         # with a pinned split, which they might cut short: batch invariance needs the same shares at every row count.
         pairs = [cluster for cluster in shared if math.prod(cluster.values()) <= 2] or shared
         for place, (deep, staging) in enumerate(_pipelines(config, own, "stages" in fields)):
             offered = pairs if place or fields["split_all"] else shared
-            ways += [(replace(deep, **cluster), staging) for cluster in offered]
+            ways += [(deep._replace(**cluster), staging) for cluster in offered]
     if not ways:
         shown = {name: value for name, value in pinned if is_grouped or not name.startswith("split")}
         shown.pop("split_all", None)
@@ -207,7 +207,7 @@ def _space(demand: Demand, pinned: Pinned) -> Space:
     splits = (fields["split_k"],) if "split_k" in fields else (1,) if is_grouped else SPLITS
     families = defaultdict(list)
     for row, (config, staging) in enumerate(ways):
-        families[replace(config, block_n=config.held_n) if config.flipped else config, staging].append(row)
+        families[config._replace(block_n=config.held_n) if config.flipped else config, staging].append(row)
     kernels = Kernels.of(ways, demand), tuple(map(tuple, families.values()))
     return Space(tuple(ways), *kernels, demand, splits, fields["split_all"])
 
@@ -216,7 +216,7 @@ def _pipelines(config: Config, demand: Demand, is_pinned: bool) -> Iterator[tupl
     """The deepest pipeline that leaves the epilogue room and, unless that has all it can use, one that leaves more."""
     fitting = 0
     for stages in [config.stages] if is_pinned else range(min(MAX_STAGES, SHARED_BYTES // config.stage_bytes), 1, -1):
-        deep = replace(config, stages=stages)
+        deep = config._replace(stages=stages)
         found = list(stagings(deep, demand))
         yield from ((deep, staging) for staging in found)
         fitting += bool(found)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from gemmsmith._backends.hopper.access import STEP_WIDTHS, Access
 from gemmsmith._backends.hopper.config import MAX_STAGES, Config
@@ -21,8 +21,7 @@ TICKET_BYTES = 16
 QUEUE_BYTES = TICKET_BYTES + 4 * (32 + 16)  # four jobs, each with two barriers
 
 
-@dataclass(frozen=True)
-class Staging:
+class Staging(NamedTuple):
     """Sizes are in bytes, and `_at` is an offset."""
 
     warps: int
@@ -103,7 +102,7 @@ def stagings(config: Config, demand: Demand) -> Iterator[Staging]:
             size = least.store_bytes if is_store else least.load_bytes
             if size <= room and (is_store or ahead < steps):
                 slots, ahead, room = slots + is_store, ahead + (not is_store), room - size
-        yield replace(least, store_slots=slots, load_steps=ahead)
+        yield least._replace(store_slots=slots, load_steps=ahead)
 
 
 def _least(config: Config, demand: Demand, width: int) -> Staging:
