@@ -242,6 +242,13 @@ def test_a_list_writes_into_outs_and_follows_its_operands(machine, formats):
         assert all(mine is out for mine, out in zip(got, outs, strict=True))
 
 
+@pytest.mark.parametrize("config", [{"cluster_n": 1}, {"cluster_n": 2, "band": 1}, {"cluster_n": 1, "band": 2}])
+def test_short_last_tiles_that_are_dealt_apart_are_still_their_members(hopper, values_only, config):
+    given = [operands(hopper, (None, "int4"), m, 384, 128) for m in (200, 97, 30, 192, 300)]
+
+    check_list(hopper, given, F.relu, config={"block_m": 96, "block_n": 128, **config})
+
+
 def test_a_list_of_nvfp4_widens_all_its_activations_at_once_and_no_weight(card, widenings):
     given = [operands(card, ("nvfp4", "nvfp4"), m, 128, 256) for m in (8, 24, 3)]
     xs, ws = [x for x, _ in given], [w.T for _, w in given]

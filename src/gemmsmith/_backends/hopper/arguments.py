@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import itertools
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from gemmsmith._ir import Number
 
 MAP_BYTES = 128
+RUN = struct.Struct("<IIi")
 
 
 @dataclass(frozen=True)
@@ -110,11 +110,20 @@ class Arguments:
         return functools.partial(changing.pack_into, buffer, start + len(self.maps) * MAP_BYTES)
 
 
+class Run(NamedTuple):
+    """Some jobs of a list's member, which has two runs at most."""
+
+    first: int  # by the member's own count
+    jobs: int
+    work: float = 0  # of each, in any unit
+
+
 class ListArguments(Arguments):
     """A `List` of the members' `Params`. Its tensors are each member's in turn, and its numbers are interleaved."""
 
-    def __init__(self, members: Sequence[Arguments], jobs: Sequence[int], capacity: int) -> None:
-        self.members, self.jobs, self.capacity = members, jobs, capacity
+    def __init__(self, members: Sequence[Arguments], runs: Sequence[tuple[int, Run]], capacity: int) -> None:
+        """Each run comes with its member."""
+        self.members, self.runs, self.capacity = members, runs, capacity
         self.each, self.size = members[0].tensors, len(members[0].pack_fixed())
         maps = [replace(one, tensor=one.tensor + i * self.each) for i, own in enumerate(members) for one in own.maps]
         super().__init__(self.each * len(members), (), maps)
@@ -122,7 +131,7 @@ class ListArguments(Arguments):
     @staticmethod
     def most(member: Arguments, room: int) -> int:
         """The largest capacity that takes no more than so many bytes."""
-        return (room - room % member.alignment - 8) // (len(member.pack_fixed()) + 4)
+        return (room - room % member.alignment - 4) // (len(member.pack_fixed()) + 2 * RUN.size)
 
     def pack_numbers(self, values: Sequence[float]) -> Any:
         return [own.pack_numbers(values[i :: len(self.members)]) for i, own in enumerate(self.members)]
@@ -132,8 +141,11 @@ class ListArguments(Arguments):
 
     def pack_fixed(self) -> bytes:
         members = b"".join(own.pack_fixed() for own in self.members).ljust(self.capacity * self.size, b"\0")
-        bounds = itertools.accumulate([0, *self.jobs, *[0] * (self.capacity - len(self.jobs))])
-        packed = members + struct.pack(f"<{self.capacity + 2}I", sum(self.jobs), *bounds)
+        end, runs = 0, b""
+        for member, run in self.runs:
+            runs += RUN.pack(end + run.jobs, member, end - run.first)
+            end += run.jobs
+        packed = members + struct.pack("<I", end) + runs.ljust(2 * self.capacity * RUN.size, b"\0")
         return packed + bytes(-len(packed) % self.alignment)
 
     def placed_maps(self) -> list[tuple[int, TensorMap]]:

@@ -15,7 +15,7 @@ from gemmsmith._backends.hopper.config import Config, boxes, clusters, depth, sc
 from gemmsmith._backends.hopper.emit_epilogue import EpilogueWriter
 from gemmsmith._backends.hopper.feed import operands_type
 from gemmsmith._backends.hopper.partials import Buffer
-from gemmsmith._backends.hopper.schedule import Schedule, needs_workspace, schedule
+from gemmsmith._backends.hopper.schedule import Schedule, band_height, needs_workspace, runs, schedule
 from gemmsmith._backends.hopper.source import Source, assemble
 from gemmsmith._backends.hopper.staging import TICKET_BYTES, Staging, window_bytes
 from gemmsmith._backends.hopper.task import Task
@@ -65,7 +65,7 @@ def emit(task: Task, config: Config, staging: Staging, buffers: dict[int, Buffer
     body = [*arguments.declaration(), "", *epilogue, "", *entry]
     texts = assemble(constants, f"{EPILOGUE_HEADERS} {headers}", body, preamble)
     launch = blocks, threads, config.cluster, staging.shared_bytes
-    return Source(name, *texts, arguments, config.fields, *launch, dealt.jobs)
+    return Source(name, *texts, arguments, config.fields, *launch, runs(config, task))
 
 
 def _epilogue_constants(task: Task, config: Config, staging: Staging) -> list[dict[str, int]]:
@@ -149,7 +149,7 @@ def _shape(task: Task, config: Config, dealt: Schedule) -> tuple[int, ...]:
     strides = [stride for side in operands.sides for stride in side.batch_strides[::-1]]
     batched = sum(bool(stride) << bit for bit, stride in enumerate(strides))
     depths = depth(config, task), depth(config, task, 1)
-    band, run = min(config.band, down), operands.b.size // operands.columns.parts if problem.pairs else 0
+    band, run = band_height(config, task), operands.b.size // operands.columns.parts if problem.pairs else 0
     run = 0 if problem.second_half else run  # each half counts its own columns
     ragged = (
         (problem.ragged.groups, operands.a.k, operands.a.itemsize * operands.a.pitch * task.demand.gathers)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gemmsmith._backends.hopper.addresses import Addresses
-from gemmsmith._backends.hopper.arguments import Arguments
+from gemmsmith._backends.hopper.arguments import Arguments, Run
 from gemmsmith._backends.hopper.emit_epilogue import indent
 from gemmsmith._backends.hopper.expression import STORAGE, statements
 from gemmsmith._backends.hopper.partials import Buffer
@@ -27,8 +27,8 @@ def emit_finish(task: Task, buffers: dict[int, Buffer], tensors: int) -> Source:
     addresses, blocks, body = Addresses(task, arguments), 0, []
     argument, block = ("List<Params> list", "block") if task.member else ("Params p", "blockIdx.x")
     if task.member:
-        body += ["const u32 member = list.owner(blockIdx.x), block = blockIdx.x - list.bounds[member];"]
-        body += ["const Params& p = list.members[member];"]
+        body += ["const Run run = list.runs[list.run_of(blockIdx.x)];", "const u32 block = blockIdx.x - run.shift;"]
+        body += ["const Params& p = list.members[run.member];"]
     for piece in task.plan.finals:
         width = _width(piece, buffers, task.batch_invariant)
         start, blocks = blocks, blocks + -(-piece.count // width)
@@ -48,7 +48,7 @@ def emit_finish(task: Task, buffers: dict[int, Buffer], tensors: int) -> Source:
     ]
     headers = "types math ptx address combiners finish" + " list" * bool(task.member)
     texts = assemble([{"THREADS": THREADS}], headers, [*arguments.declaration(), "", *entry])
-    return Source(NAME, *texts, arguments, {}, blocks, THREADS, 1, 8 * THREADS, blocks)
+    return Source(NAME, *texts, arguments, {}, blocks, THREADS, 1, 8 * THREADS, (Run(0, blocks),))
 
 
 def _width(piece: Piece, buffers: dict[int, Buffer], batch_invariant: bool) -> int:

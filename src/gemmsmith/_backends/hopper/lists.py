@@ -13,7 +13,7 @@ import numpy as np
 
 from gemmsmith._backends.hopper import choose
 from gemmsmith._backends.hopper.arguments import ListArguments
-from gemmsmith._backends.hopper.config import Config, check_fields
+from gemmsmith._backends.hopper.config import check_fields
 from gemmsmith._backends.hopper.cost import Estimates, Sizes
 from gemmsmith._backends.hopper.emit import MAX_JOBS
 from gemmsmith._backends.hopper.rank import WORTH_LEAVING, Candidate, Ranking, invariant
@@ -73,9 +73,8 @@ def choose_all(tasks: Mapping[int, Task], pinned: Mapping[str, Any]) -> dict[int
 
 def _sources(tasks: Mapping[int, Task], candidate: Candidate) -> Iterator[Source]:
     """The products' kernels, and then those that finish reductions."""
-    order = sorted(tasks, key=lambda place: -_tile_work(tasks[place], candidate.config))
-    each = {place: list(choose.sources(tasks[place], candidate)) for place in order}
-    room = tasks[order[0]].target.multiprocessors
+    each = {place: list(choose.sources(task, candidate)) for place, task in tasks.items()}
+    room = next(iter(tasks.values())).target.multiprocessors
     for turn, most_blocks in enumerate((room - room % candidate.config.cluster, MAX_JOBS)):
         equal: dict[str, list[int]] = defaultdict(list)
         for place, sources in each.items():
@@ -89,23 +88,17 @@ def _sources(tasks: Mapping[int, Task], candidate: Candidate) -> Iterator[Source
                 yield _joined(some, int(min(capacity, most)), most_blocks)
 
 
-def _tile_work(task: Task, config: Config) -> float:
-    """Of its average tile. Slabs with no rows are skipped, but the loads of B remain."""
-    slabs, down = math.ceil(task.problem.m / 64), math.ceil(task.problem.m / config.block_m)
-    return task.depth * (1 + slabs / down)
-
-
 def _joined(sources: Mapping[int, Source], capacity: int, most_blocks: int) -> Source:
     first, top = next(iter(sources.values())), f"constexpr int CAPACITY = {capacity};\n"
-    jobs = [source.jobs for source in sources.values()]
-    if sum(jobs) > MAX_JOBS:
-        raise ValueError(f"This list has {sum(jobs)} tiles, and a kernel can count {MAX_JOBS}. Compute it in parts.")
+    runs = [(member, run) for member, source in enumerate(sources.values()) for run in source.runs]
+    runs.sort(key=lambda one: -one[1].work)
+    if (jobs := sum(run.jobs for _, run in runs)) > MAX_JOBS:
+        raise ValueError(f"This list has {jobs} tiles, and a kernel can count {MAX_JOBS}. Compute it in parts.")
     return replace(
         first,
         text=top + first.text,
         own_text=top + first.own_text,
-        arguments=ListArguments([source.arguments for source in sources.values()], jobs, capacity),
-        blocks=min(sum(jobs) * first.cluster, most_blocks),
-        jobs=sum(jobs),
+        arguments=ListArguments([source.arguments for source in sources.values()], runs, capacity),
+        blocks=min(jobs * first.cluster, most_blocks),
         members=tuple(sources),
     )

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
-from gemmsmith._backends.hopper.config import Config, cluster_room, clusters, depth
+from gemmsmith._backends.hopper.arguments import Run
+from gemmsmith._backends.hopper.config import Config, cluster_room, clusters, depth, slab_rows
 from gemmsmith._backends.hopper.operands import Operand
 from gemmsmith._backends.hopper.task import Task
 
@@ -15,6 +17,7 @@ READ_ONCE_BYTES = 8 << 20  # a smaller operand is worth keeping in L2 for whatev
 # By each block: what device memory delivers between two kernels where that is the bound, and otherwise a first stage.
 STREAM_PREFETCH_BYTES, PREFETCH_BYTES = 48 << 10, 16 << 10
 MAX_PREFETCHED = 32  # stages
+FIXED_ROWS = 48  # a stage takes as long as if it had so many more: B is loaded, or decoded, however few there are
 
 
 @dataclass(frozen=True)
@@ -78,6 +81,35 @@ def schedule(config: Config, task: Task) -> Schedule:
     own_bytes = a_line * rows / config.cluster_n / across + b_line * config.block_n / config.cluster_m / down
     prefetched = min(round((STREAM_PREFETCH_BYTES if a or b else PREFETCH_BYTES) / own_bytes), MAX_PREFETCHED)
     return Schedule(blocks, tiles - split, split, splits, max(stages - lead, splits), helpers, prefetched, a + 2 * b)
+
+
+def band_height(config: Config, task: Task) -> int:
+    return min(config.band, clusters(config, task)[0] - _is_parted(config, task))
+
+
+def runs(config: Config, task: Task) -> tuple[Run, ...]:
+    """A member's jobs, for its list to put in order."""
+    if not task.member:
+        return ()
+    (down, across), full = clusters(config, task), config.block_m * config.cluster_m
+    tall, short = (task.depth * (FIXED_ROWS + rows / config.cluster_m) for rows in (full, _last_rows(config, task)))
+    if _is_parted(config, task):
+        return Run(0, (down - 1) * across, tall), Run((down - 1) * across, across, short)
+    return (Run(0, down * across, ((down - 1) * tall + short) / down),)
+
+
+def _last_rows(config: Config, task: Task) -> int:
+    """Those that the last row of clusters multiplies."""
+    step = slab_rows(config, task.demand)
+    return step * math.ceil(((task.problem.m - 1) % (config.block_m * config.cluster_m) + 1) / step)
+
+
+def _is_parted(config: Config, task: Task) -> bool:
+    """Whether a member's last, short row of tiles is a band and a run of its own. It then reads B from memory again,
+    which costs nothing only where B is quantized and the tiles are tall."""
+    if not task.member or not config.feed.is_swapped or config.block_m <= 64:
+        return False
+    return 1 < clusters(config, task)[0] <= config.band + 1 and _last_rows(config, task) < config.block_m
 
 
 def is_helped(rows: Any, columns: Any, splits: Any) -> Any:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from importlib import resources
 from typing import Any
 
-from gemmsmith._backends.hopper.arguments import Arguments
+from gemmsmith._backends.hopper.arguments import Arguments, Run
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Source:
     threads: int
     cluster: int
     shared_bytes: int
-    jobs: int = 0  # what a list counts of each member
+    runs: tuple[Run, ...] = ()  # what a list deals out of each member
     members: tuple[int, ...] = ()  # their places in the list, in the order that it takes their tensors
 
 

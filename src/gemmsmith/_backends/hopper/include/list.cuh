@@ -2,17 +2,20 @@
 #pragma once
 #include "types.cuh"
 
+// Jobs of one member that follow one another in the list's order. The member's own number for a job is `shift` less.
+struct Run { u32 end, member, shift; };
+
 // It stays in parameter space, where the copy engine finds the members' maps: take references to it, never copies.
 template <class Member>
 struct List {
   Member members[CAPACITY];
   u32 jobs;
-  u32 bounds[CAPACITY + 1];  // member i has the jobs from bounds[i] up to bounds[i + 1]
+  Run runs[2 * CAPACITY];
 
-  // Searches on from a member that has no later job.
-  DEVICE u32 owner(u32 job, u32 member = 0) const {
+  // Searches on from a run that has no later job.
+  DEVICE u32 run_of(u32 job, u32 run = 0) const {
 #pragma unroll 1
-    while (job >= bounds[member + 1]) ++member;
-    return member;
+    while (job >= runs[run].end) ++run;
+    return run;
   }
 };

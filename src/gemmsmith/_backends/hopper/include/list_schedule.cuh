@@ -7,18 +7,18 @@
 template <class Member>
 struct ListSchedule {
   const List<Member>& list;
-  u32 index = blockIdx.x / CLUSTER, member = list.owner(index);
+  u32 index = blockIdx.x / CLUSTER, run = list.run_of(index);
   u32 step = 2 * (gridDim.x / CLUSTER - index) - 1;
 
   DEVICE bool done() const { return index >= list.jobs; }
 
   DEVICE void advance() {
     index += step, step = 2 * (gridDim.x / CLUSTER) - step;
-    if (!done()) member = list.owner(index, member);
+    if (!done()) run = list.run_of(index, run);
   }
 
-  DEVICE const Member& params() const { return list.members[member]; }
-  DEVICE Tile tile() const { return locate_tile(params().shape, index - list.bounds[member], blockIdx.x % CLUSTER); }
+  DEVICE const Member& params() const { return list.members[list.runs[run].member]; }
+  DEVICE Tile tile() const { return locate_tile(params().shape, index - list.runs[run].shift, blockIdx.x % CLUSTER); }
   DEVICE Terms terms() const { return {}; }
   DEVICE int start() const { return 0; }
   DEVICE int depth() const { return params().shape.depth; }
