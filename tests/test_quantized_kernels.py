@@ -269,6 +269,29 @@ def test_the_members_of_a_list_share_one_decoding_launch(hopper):
     assert kernel.source.members == (0, 1) and nvrtc.build(kernel.source.text).notes == ()
 
 
+def test_a_list_deals_its_tallest_tiles_first_whatever_their_members(hopper, values_only):
+    pairs = [(dense(hopper, m, 128), coded(hopper, (256, 128), "e2m1", (1, 16), E4M3)) for m in (280, 70, 128, 190)]
+    work = Work.of_list([work_of(tile(128, 128), *pair) for pair in pairs])
+
+    (kernel,) = prepare(work, _target.of_device(work.device)).choice.kernels
+
+    runs = [(kernel.source.members[member], run.first, run.jobs) for member, run in kernel.source.arguments.runs]
+    assert set(runs[:3]) == {(0, 0, 4), (2, 0, 2), (3, 0, 2)}
+    assert runs[3:] == [(1, 0, 2), (3, 2, 2), (0, 4, 2)]  # of 70, 62 and 24 rows
+
+
+@pytest.mark.parametrize("config", [tile(192, 128, 64), tile(128, 256, 64)])
+@pytest.mark.thorough(config=[tile(128, 256, 64)])
+def test_a_list_with_zero_points_spills_nothing(hopper, config, monkeypatch):
+    monkeypatch.delenv("GEMMSMITH_WATCHDOG")  # it changes what the copying warps keep in registers
+    pairs = [(dense(hopper, m, 256), coded(hopper, (256, 256), *WEIGHTS["int4"][1:])) for m in range(40, 300, 60)]
+    work = Work.of_list([work_of(config, *pair) for pair in pairs])
+
+    choice = prepare(work, _target.of_device(work.device)).choice
+
+    assert not choice.spilled and choice.kernels[0].binary.spill_bytes == 0
+
+
 @pytest.mark.parametrize(
     ("kind", "epilogue", "cause"),
     [
@@ -290,6 +313,7 @@ def test_what_the_kernels_cannot_read_is_named(hopper, kind, epilogue, cause):
     [
         *itertools.product(["int4", "nvfp4", "mxfp4"], [tile(16, 256, 256), tile(64, 128), tile(192, 128, 64)]),
         *itertools.product(["fp8 blocks"], [tile(16, 256), tile(192, 128, 64)]),
+        *itertools.product(["int4", "nvfp4", "mxfp4", "fp8 blocks"], [tile(128, 128)]),
     ],
 )
 @pytest.mark.thorough(name=["int4", "mxfp4", "fp8 blocks"])

@@ -72,7 +72,9 @@ class Demand:
     @property
     def producer_registers(self) -> int:
         """For each thread of the warpgroup that loads. Every 16 more take 8 from each consumer's threads."""
-        return 56 if self.gathers else 40 if self.ragged or self.listed or self.feed.kind != "plain" else 24
+        if self.gathers or (self.listed and self.feed.is_swapped and all(self.feed.scale_bytes)):
+            return 56
+        return 40 if self.ragged or self.listed or self.feed.kind != "plain" else 24
 
 
 def demand(

@@ -20,7 +20,7 @@ struct SwappedOperands : LoadedOperands<IS_PACKED<Code> ? BLOCK_K / 2 : BLOCK_K>
   using Accumulator = float[SHEETS][Rows / 2];
   template <int Fewer> using Narrowed = SwappedOperands<Half, Code, Scale, Zero, Fewer>;
   // While the tensor cores work on one batch of slices, the next is decoded. A stage has an even number of batches.
-  static constexpr int BATCH = BLOCK_K > 64 && BLOCK_M <= 64 ? 4 : 2, IN_FLIGHT = 1;
+  static constexpr int BATCH = BLOCK_K > 64 && BLOCK_M * SHEETS <= 128 ? 4 : 2, IN_FLIGHT = 1;
   static constexpr int AHEAD = BLOCK_M * SHEETS <= 128 ? BLOCK_K / 16 : 4;  // as registers allow
 
   DEVICE static int first_row(const Thread&) { return 0; }
