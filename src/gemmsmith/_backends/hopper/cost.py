@@ -75,8 +75,8 @@ NARROW_BOXES = 1.02  # of a B whose columns are neighbours in memory
 TALL_RAGGED = 1.12  # in a group's last tile, one consumer often has all the rows
 STACKED_RAGGED = 1.06  # and where four consumers share the rows of a cluster, some often have none
 PROMOTED_RAGGED = 0.2  # the power of a promoted tile's width: a lone consumer hides none of its additions
-WIDE_RAGGED = 1.1  # of a decoded weight: 256 columns
-PAIRED_RAGGED = 1.03  # and a cluster
+WIDE_GROUPED = 1.1  # of decoded weights, ragged or in a list: 256 columns
+PAIRED_GROUPED = 1.03  # and a cluster
 GATHERED_ROW = 1.9  # what a line adds where lanes copy it
 SHIFTED = 1.5  # an epilogue that nothing hides, where lanes shift its rows into line
 SHIFTED_ROW = 8.0  # what each row of such a tile adds, for the sectors that it shares with its neighbours
@@ -88,6 +88,7 @@ PROMOTED_SUM = 0.525
 DECODE = 0.848  # of 64 terms of a column
 DECODE_BLEND = 1.47
 SWAPPED_STAGE = 72.2
+LISTED_STAGE = 36.0  # in its place, from as many lists
 SWAPPED_TILE = 977.0
 TRANSPOSED_SUM = 0.0175
 
@@ -198,7 +199,8 @@ def estimate(k: Kernels, demand: Demand, sizes: Sizes, split_k: Array, split_all
         slabs, last_rows = k.block_m / k.slab_rows, sizes.m - (down - 1) * k.block_m * k.cluster_m
         products = products * (down - 1 + minimum(ceil(last_rows / k.slab_rows) / slabs, 1)) / down
     if demand.feed.is_swapped:
-        products = _blend(products, DECODE * k.block_n, sharpness=DECODE_BLEND) + SWAPPED_STAGE / k.lines
+        stage = LISTED_STAGE if demand.listed else SWAPPED_STAGE
+        products = _blend(products, DECODE * k.block_n, sharpness=DECODE_BLEND) + stage / k.lines
     count, room = down * across * sizes.batches, cluster_room(sizes.multiprocessors, cluster)
     whole = 0 * count if split_all else floor(count / room)
     rest = count - whole * room
@@ -242,8 +244,8 @@ def estimate(k: Kernels, demand: Demand, sizes: Sizes, split_k: Array, split_all
     total = total * where((k.step_groups == 16) & (k.accumulators > 64), NARROW_STEPS, 1)
     total = total * where(k.b_k_major, 1, where(k.b_box < 64, NARROW_BOXES, 1))
     total = total * where((k.stages < 4) & (demand.read_bytes == 0), SHALLOW, 1)
-    if demand.ragged == "rows" and demand.feed.is_swapped:
-        total = total * where(k.block_n == 256, WIDE_RAGGED, 1) * where(cluster > 1, PAIRED_RAGGED, 1)
+    if demand.feed.is_swapped and (demand.ragged or demand.listed):
+        total = total * where(k.block_n == 256, WIDE_GROUPED, 1) * where(cluster > 1, PAIRED_GROUPED, 1)
     elif demand.ragged == "rows":
         total = total * where(k.block_m == 256, TALL_RAGGED, 1)
         total = total * where((k.cluster_m > 1) & (k.pingpong == 0), STACKED_RAGGED, 1)
