@@ -27,7 +27,8 @@ class Widening(NamedTuple):
 
 def write(format: Format, woven: bool, jobs: Sequence[Widening], target: Target) -> Source:
     """All jobs have the same parts, of the same dtypes. A program first finds out which job is its own."""
-    tile = emit.SMALL_TILE if sum(math.prod(job.shape) for job in jobs) <= emit.SMALL_ELEMENTS else emit.TILE
+    work = sum(math.prod(job.shape) for job in jobs) * math.ceil(len(jobs) / 2)  # each program looks at every job
+    tile = emit.SMALL_TILE if work <= emit.SMALL_ELEMENTS else emit.TILE
     rows, columns = emit.ONE_ROW if all(job.shape[1] == 1 for job in jobs) else tile
     parameters, names = Parameters(), list(jobs[0].stacks)
     across = [-(-job.shape[2] // columns) for job in jobs]
