@@ -301,3 +301,14 @@ def test_transformers_own_save_names_ours(tmp_path):
 
     with pytest.raises(RuntimeError, match=r"gs\.save_pretrained"):
         model.save_pretrained(tmp_path)
+
+
+def test_loading_peaks_at_little_more_than_the_checkpoint_and_one_dense_layer(real_card, tmp_path):
+    saved(tmp_path, "llama", "int4", hidden_size=512, intermediate_size=1024, num_hidden_layers=8)
+    size, dense_layer = (tmp_path / "model.safetensors").stat().st_size, 2 * 512 * 1024
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+
+    gs.from_pretrained(tmp_path, real_card.device)
+
+    assert 0.9 * size < torch.cuda.max_memory_allocated() - before <= 1.3 * size + dense_layer
