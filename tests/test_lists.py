@@ -118,6 +118,25 @@ def test_a_long_list_takes_several_launches(hopper, values_only):
     check(hopper, a, b, launches=2, config={**SMALL, "pingpong": False})
 
 
+def test_a_list_has_as_many_tiles_as_a_kernel_can_count(values_only):
+    config = {"block_m": 64, "block_n": 128, "cluster_m": 1, "cluster_n": 1}
+    half, less = (2**16, 2**27, 64), (2**16 - 64, 128, 64)
+
+    assert gs.explain(gs.grouped_matmul, *meta([half, (2**16, 2**27 - 128, 64), less]), config=config).kernels
+    with pytest.raises(ValueError, match="This list has 2147483648 tiles"):
+        gs.explain(gs.grouped_matmul, *meta([half, half]), config=config)
+
+
+def test_more_partial_results_than_a_kernel_can_count(values_only):
+    a, b = meta([(2**22, 2**22, 64)])
+    config = {"block_m": 256, "block_n": 128}
+
+    assert gs.explain(gs.grouped_matmul, [a[0][: 2**20]], b, None, torch.sum, config=config).kernels
+    for call in (gs.grouped_matmul, a, b, None), (gs.matmul, *a, *b):
+        with pytest.raises(ValueError, match="8589934592 partial results"):
+            gs.explain(*call, torch.sum, config=config)
+
+
 def test_a_new_length_and_new_sizes_need_no_new_kernel(values_only):
     def source(sizes):
         (kernel,) = gs.explain(

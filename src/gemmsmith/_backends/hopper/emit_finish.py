@@ -19,10 +19,16 @@ NAME = "gemmsmith_finish"
 THREADS = 512
 CHUNKS_EACH = 8  # as many loads as a thread keeps in flight
 LEAST_WIDTH = 8  # fp32 results in a 32-byte sector
+MAX_CHUNKS = 2**32 - THREADS  # a `Folder` counts in 32 bits, and each thread steps past the last
 
 
 def emit_finish(task: Task, buffers: dict[int, Buffer], tensors: int) -> Source:
     """Each final piece takes its own range of blocks. It is given the same `tensors` as the first kernel."""
+    if (chunks := max((buffer.chunks for buffer in buffers.values()), default=0)) > MAX_CHUNKS:
+        raise ValueError(
+            f"A reduction of this product has {chunks} partial results, and a kernel can count {MAX_CHUNKS}. "
+            "Compute it in parts."
+        )
     arguments = Arguments(tensors, (), [])
     addresses, blocks, body = Addresses(task, arguments), 0, []
     argument, block = ("List<Params> list", "block") if task.member else ("Params p", "blockIdx.x")
