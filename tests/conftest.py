@@ -81,6 +81,15 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def frugal():
+    """Workers share one card, which fills up if each keeps what its largest test took."""
+    yield
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 1 << 30:
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 def backend_of(item, chosen):
     """The back end that a test runs on under `--backend`, or None if it uses no device."""
     params = item.callspec.params if hasattr(item, "callspec") else {}
