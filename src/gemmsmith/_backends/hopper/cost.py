@@ -88,7 +88,7 @@ PROMOTED_SUM = 0.525
 DECODE = 0.848  # of 64 terms of a column
 DECODE_BLEND = 1.47
 SWAPPED_STAGE = 72.2
-LISTED_STAGE = 36.0  # in its place, from as many lists
+LISTED_STAGE = 36.0  # in its place for a list, chosen by the timings of 34 lists
 SWAPPED_TILE = 977.0
 TRANSPOSED_SUM = 0.0175
 

@@ -19,9 +19,10 @@ struct SwappedOperands : LoadedOperands<IS_PACKED<Code> ? BLOCK_K / 2 : BLOCK_K>
   static constexpr int MOST_SLABS = 1, FEWEST_SLABS = 1;
   using Accumulator = float[SHEETS][Rows / 2];
   template <int Fewer> using Narrowed = SwappedOperands<Half, Code, Scale, Zero, Fewer>;
+  static constexpr bool HAS_ROOM = BLOCK_M * SHEETS <= 128;  // the sums leave registers to spare
   // While the tensor cores work on one batch of slices, the next is decoded. A stage has an even number of batches.
-  static constexpr int BATCH = BLOCK_K > 64 && BLOCK_M * SHEETS <= 128 ? 4 : 2, IN_FLIGHT = 1;
-  static constexpr int AHEAD = BLOCK_M * SHEETS <= 128 ? BLOCK_K / 16 : 4;  // as registers allow
+  static constexpr int BATCH = BLOCK_K > 64 && HAS_ROOM ? 4 : 2, IN_FLIGHT = 1;
+  static constexpr int AHEAD = HAS_ROOM ? BLOCK_K / 16 : 4;
 
   DEVICE static int first_row(const Thread&) { return 0; }
   DEVICE static int rows_left(Tile, const Thread&) { return 1 << 30; }  // every register may hold a sum
